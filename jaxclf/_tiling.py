@@ -1,0 +1,70 @@
+"""Cut rows into tiles, and round shapes to buckets so that compiled code is reused."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxclf._tuning import BUCKETS_PER_DOUBLING, COARSE_BUCKETS_UP_TO
+from jaxclf._types import Rows
+
+
+def power_of_two(n: int) -> int:
+    """The smallest power of two that is at least ``n``."""
+    return 1 << max(int(n) - 1, 0).bit_length()
+
+
+def round_up(n: int, multiple: int) -> int:
+    return -(-int(n) // multiple) * multiple
+
+
+def bucket(n: int, smallest: int = 1) -> int:
+    """The padded size for ``n`` rows: a power of two while padding is cheap, then finer steps."""
+    ceiling = power_of_two(max(n, smallest))
+    if ceiling <= COARSE_BUCKETS_UP_TO:
+        return ceiling
+    return round_up(max(n, smallest), ceiling // (2 * BUCKETS_PER_DOUBLING))
+
+
+def pad_rows(rows: Any, size: int, fill: float = 0) -> Any:
+    """Extend a NumPy or JAX array to ``size`` rows; it is returned as it is if it has them."""
+    if len(rows) == size:
+        return rows
+    xp = np if isinstance(rows, np.ndarray) else jnp
+    return xp.concatenate([rows, xp.full((size - len(rows), *rows.shape[1:]), fill, rows.dtype)])
+
+
+def map_tiles(function: Callable[[Any], Any], rows: Any, tile: int) -> Any:
+    """Apply a row-wise ``function`` to a pytree of rows, ``tile`` at a time, inside a trace.
+
+    Reverse mode recomputes each tile, so that it needs no more memory than the forward pass.
+    """
+    n_rows = len(jax.tree.leaves(rows)[0])
+    if n_rows <= tile:
+        return function(rows)
+    n_tiles = -(-n_rows // tile)
+    tile = min(tile, round_up(-(-n_rows // n_tiles), 8))
+
+    def split(leaf: Array) -> Array:
+        return pad_rows(leaf, n_tiles * tile).reshape(n_tiles, tile, *leaf.shape[1:])
+
+    results = lax.map(jax.checkpoint(function), jax.tree.map(split, rows))
+    return jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:])[:n_rows], results)
+
+
+def stream_rows(function: Callable[[Any], Any], X: Rows, batch: int, smallest: int = 8) -> Any:
+    """Feed dense ``X`` from the host to a row-wise ``function``, and join its results in NumPy.
+
+    Batches have ``batch`` rows or a smaller power of two, so few shapes are ever compiled.
+    """
+    pieces: list[Any] = []
+    for start in range(0, len(X), batch):
+        rows = X[start : start + batch]
+        pieces.append(function(pad_rows(rows, min(batch, power_of_two(max(len(rows), smallest))))))
+        # Waiting for the batch before overlaps host and device, and bounds what is in flight.
+        if len(pieces) > 1:
+            pieces[-2] = jax.tree.map(np.asarray, pieces[-2])
+    return jax.tree.map(lambda *parts: np.concatenate(parts)[: len(X)], *pieces)

@@ -1,0 +1,21 @@
+"""Every size chosen for speed or memory: shared ones here, and a module for each model.
+
+None of them changes a result beyond rounding or a solver's tolerance.
+"""
+
+import jax
+
+# Up to here, compiling another shape costs more than working on twice the rows.
+COARSE_BUCKETS_UP_TO = 2048
+# Larger inputs are padded by at most an eighth.
+BUCKETS_PER_DOUBLING = 8
+# A compiled loop cannot be interrupted, so drivers return to Python about this often.
+CHUNK_SECONDS = 0.2
+
+
+def platform() -> str:
+    """The platform that sizes are chosen for: that of JAX's current default device."""
+    device = jax.config.jax_default_device  # type: ignore[attr-defined]
+    if device is None:
+        return jax.default_backend()
+    return device if isinstance(device, str) else device.platform

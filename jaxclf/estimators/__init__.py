@@ -1,0 +1,1 @@
+"""The scikit-learn layer: validate, encode labels, call a driver, and explain its status."""

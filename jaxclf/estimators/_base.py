@@ -1,0 +1,110 @@
+"""What the estimators share: validation, label encoding, weights and all-or-nothing fits."""
+
+import functools
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar, cast
+
+import jax
+import numpy as np
+from sklearn.base import BaseEstimator, ClassifierMixin
+from sklearn.utils._param_validation import StrOptions
+from sklearn.utils.class_weight import compute_class_weight
+from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils.validation import _check_sample_weight, check_is_fitted, validate_data
+
+from jaxclf._devices import working_on
+from jaxclf._types import Rows
+from jaxclf.estimators._arrays import Method, to_host
+
+T = TypeVar("T")
+
+CLASS_WEIGHT_CONSTRAINT = [StrOptions({"balanced"}), dict, None]
+
+
+class DeviceCache:
+    """Device copies of fitted arrays: made on first use, and left out of pickles and copies."""
+
+    def __init__(self) -> None:
+        self._entries: dict[Hashable, Any] = {}
+
+    def get(self, key: Hashable, make: Callable[[], T]) -> T:
+        if key not in self._entries:
+            self._entries[key] = make()
+        return self._entries[key]
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return DeviceCache, ()
+
+
+def fitting(method: Method) -> Method:
+    """Check the parameters, fit on the estimator's device, and undo a fit that fails.
+
+    The method must replace fitted attributes, never change them in place.
+    """
+
+    @functools.wraps(method)
+    def wrapper(self: "Classifier", *args: Any, **kwargs: Any) -> Any:
+        self._validate_params()
+        before = dict(vars(self))
+        try:
+            self._cache = DeviceCache()
+            with working_on(self.device):
+                return method(self, *args, **kwargs)
+        except BaseException:
+            self.__dict__ = before
+            raise
+
+    return cast(Method, wrapper)
+
+
+class Classifier(ClassifierMixin, BaseEstimator):
+    """Base of the estimators. Fitted attributes are NumPy; `_on_device` keeps device copies."""
+
+    device: Any
+    _cache: DeviceCache
+    _parameter_constraints: dict[str, Any] = {
+        "device": [StrOptions({"cpu", "gpu", "cuda"}), jax.Device, None]
+    }
+
+    def _check_training(self, X: Any, y: Any, **options: Any) -> tuple[Rows, np.ndarray]:
+        """Validated rows, in their own real dtype and maybe sharing the caller's memory."""
+        X, y = validate_data(self, to_host(X), to_host(y), **options)
+        check_classification_targets(y)
+        return X, y
+
+    def _check_queries(self, X: Any, **options: Any) -> Rows:
+        check_is_fitted(self)
+        return validate_data(self, to_host(X), reset=False, **options)
+
+    def _on_device(self, make: Callable[[], T]) -> T:
+        """What ``make`` prepares for predicting, made once for each fit and device."""
+        return self._cache.get(self.device, make)
+
+
+def check_weights(sample_weight: Any, X: Rows) -> np.ndarray:
+    """One float64 weight for each row, none negative and not all zero."""
+    return _check_sample_weight(
+        to_host(sample_weight), X, dtype=np.float64, ensure_non_negative=True
+    )
+
+
+def class_multipliers(
+    class_weight: Any, classes: np.ndarray, codes: np.ndarray, weights: np.ndarray
+) -> np.ndarray:
+    """The factor for each class. "balanced" counts weights, and ignores classes that have none."""
+    if class_weight == "balanced":
+        totals = np.bincount(codes, weights, minlength=len(classes))
+        present = totals > 0
+        return np.where(present, totals[present].mean() / np.where(present, totals, 1), 1.0)
+    if class_weight is None:
+        return np.ones(len(classes))
+    multipliers = compute_class_weight(class_weight, classes=classes, y=classes)
+    if not (np.isfinite(multipliers) & (multipliers >= 0)).all():
+        raise ValueError(f"class_weight must be finite and not negative; got {class_weight}.")
+    return multipliers
+
+
+def require_two_classes(codes: np.ndarray, weights: np.ndarray) -> None:
+    if np.count_nonzero(np.bincount(codes, weights)) < 2:
+        cause = "y has" if codes.min() == codes.max() else "sample_weight and class_weight leave"
+        raise ValueError(f"At least two classes are needed, but {cause} only one class.")
