@@ -15,6 +15,7 @@ import numpy as np
 from jax import Array
 
 from jaxclf._pytrees import pytree, static
+from jaxclf._sharding import with_automatic_axes
 from jaxclf._status import Status
 from jaxclf._types import Numeric
 
@@ -66,8 +67,10 @@ def checked(*static_names: str) -> Callable[[Callable[P, tuple[R, Faults]]], Cal
 
 def _as_argument(value: Any) -> Any:
     """Make lists and frames arrays, and refuse integers that ``jit`` would silently wrap."""
-    if isinstance(value, jax.Array | np.generic):
+    if isinstance(value, np.generic):
         return value
+    if isinstance(value, jax.Array):
+        return with_automatic_axes(value)
     if isinstance(value, list) or hasattr(value, "__array__"):
         value = np.asarray(value)
         if value.dtype.kind not in "biufV":  # V: bfloat16

@@ -7,9 +7,20 @@ from typing import Any
 import jax
 
 
-def resolve(device: Any) -> Any:
-    """The JAX device named by an estimator's ``device``; None stays JAX's default."""
-    if not isinstance(device, str):
+def resolve(device: Any) -> tuple[Any, ...]:
+    """The JAX devices named by an estimator's ``device``; none for JAX's default."""
+    if device is None:
+        return ()
+    if not isinstance(device, list | tuple):
+        return (_resolve_one(device),)
+    devices = tuple(map(_resolve_one, device))
+    if not devices or len(set(devices)) < len(devices):
+        raise ValueError(f"A list of devices must name at least one, each once; got {device}.")
+    return devices
+
+
+def _resolve_one(device: Any) -> Any:
+    if isinstance(device, jax.Device):
         return device
     try:
         return jax.local_devices(backend=device)[0]
@@ -22,11 +33,12 @@ def resolve(device: Any) -> Any:
 
 @contextlib.contextmanager
 def working_on(device: Any) -> Iterator[None]:
-    """The scope every driver runs in: ``device`` is the default and float64 is available.
+    """The scope every driver runs in: the (first) device is the default, and float64 exists.
 
     Both settings are local to the thread. Drivers name every dtype, so their results do not depend
     on the caller's ``jax_enable_x64``.
     """
-    placed = contextlib.nullcontext() if device is None else jax.default_device(resolve(device))
+    devices = resolve(device)
+    placed = jax.default_device(devices[0]) if devices else contextlib.nullcontext()
     with placed, jax.enable_x64(True):
         yield

@@ -5,6 +5,9 @@ import jax
 import pytest
 from hypothesis import HealthCheck, settings
 
+# Virtual devices, so that sharded code is tested on any machine.
+jax.config.update("jax_num_cpu_devices", 4)
+
 # Each new shape compiles, so examples are few and have no deadline.
 settings.register_profile(
     "seeded",
