@@ -1,0 +1,33 @@
+# Every target installs what it needs into $(VENV). ARGS is passed on: make bench ARGS="svc knn"
+PYTHON ?= python3
+VENV ?= .venv
+RUN := $(VENV)/bin/python
+# The release that the tests and the published figures use.
+TORCH ?= torch==2.13.0
+
+.PHONY: demo test lint bench with-torch
+
+demo: $(VENV)/has-plot
+	$(RUN) examples/demo.py
+
+test: $(VENV)/has-test
+	$(RUN) -m pytest --numprocesses=2 --dist=worksteal $(ARGS)
+
+lint: $(VENV)/has-lint
+	$(RUN) -m ruff check .
+	$(RUN) -m ruff format --check .
+	$(RUN) -m mypy
+
+bench: with-torch $(VENV)/has-bench
+	$(RUN) -m benchmarks $(ARGS)
+
+# PyTorch is large, so its tests are skipped unless it is asked for: make with-torch test
+with-torch: | $(RUN)
+	$(RUN) -m pip install --quiet '$(TORCH)'
+
+$(VENV)/has-%: pyproject.toml | $(RUN)
+	$(RUN) -m pip install --quiet --editable '.[$*]'
+	touch $@
+
+$(RUN):
+	$(PYTHON) -m venv $(VENV)
