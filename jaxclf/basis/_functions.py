@@ -1,0 +1,193 @@
+"""The pure functions: checked, jitted, and usable inside a caller's jit, vmap and grad."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array, lax
+
+from jaxclf._checks import (
+    Faults,
+    as_matrix,
+    as_vector,
+    as_weights,
+    checked,
+    class_indices,
+    finite,
+    signed_labels,
+)
+from jaxclf._pytrees import pytree
+from jaxclf._sharding import map_shards, shard_count
+from jaxclf._status import Status
+from jaxclf._tiling import map_tiles, pad_rows, round_up
+from jaxclf._types import Numeric
+from jaxclf.basis import _network as network
+from jaxclf.basis._batches import Batches, cost_and_gradient, deal, tile_rows, total_loss
+from jaxclf.basis._descent import State, primed, searches_lines, step
+from jaxclf.basis._params import Params, as_params, flatten
+
+
+@pytree
+class Result:
+    """What `fit` returns. ``costs[i]`` is the cost, or a batch's estimate of it, before step i."""
+
+    params: Params
+    opt_state: Any
+    costs: Array
+    status: Array
+
+
+@checked()
+def cost(
+    params: Params,
+    X: Numeric,
+    y: Numeric,
+    *,
+    l2: Numeric = 0.0,
+    sample_weight: Numeric | None = None,
+) -> tuple[Array, Faults]:
+    """The softmax cost Σ_p s_p loss_p + (l2 / 2)(‖w‖² + ‖V‖²): a sum, not a mean.
+
+    ``y`` holds ±1 for two classes and 0..K-1 for more.
+    """
+    params, rows, l2, faults = _problem(params, X, y, l2, sample_weight)
+    return _whole_cost(params, _dealt(rows, 1), l2), faults
+
+
+@checked()
+def gradient(
+    params: Params,
+    X: Numeric,
+    y: Numeric,
+    *,
+    l2: Numeric = 0.0,
+    sample_weight: Numeric | None = None,
+) -> tuple[Params, Faults]:
+    """The gradient of `cost` with respect to ``params``, derived by hand."""
+    params, rows, l2, faults = _problem(params, X, y, l2, sample_weight)
+    return cost_and_gradient(params, _dealt(rows, 1), 0, l2)[1], faults
+
+
+@checked("optimizer", "steps", "batch_size")
+def fit(
+    params: Params,
+    X: Numeric,
+    y: Numeric,
+    *,
+    optimizer: Any,
+    steps: int,
+    opt_state: Any = None,
+    learning_rate: Numeric | None = None,
+    l2: Numeric = 0.0,
+    sample_weight: Numeric | None = None,
+    batch_size: int | None = None,
+) -> tuple[Result, Faults]:
+    """Take ``steps`` steps of an optax ``optimizer`` on `cost`, with the gradient of `gradient`.
+
+    ``learning_rate`` is traced, so a new one compiles nothing. It is passed to an ``optimizer``
+    such as ``optax.adam`` that is not yet built, and multiplies the updates of a built one.
+    With a ``batch_size``, steps cycle through n batches, and row i belongs to batch i mod n.
+    The status is STEP_LIMIT, or DIVERGED if the cost ends above its start or is not finite.
+    """
+    if steps < 0 or (batch_size is not None and batch_size < 1):
+        raise ValueError(
+            f"steps must be at least 0 and batch_size at least 1; got {steps} and {batch_size}."
+        )
+    params, rows, l2, faults = _problem(params, X, y, l2, sample_weight)
+    if learning_rate is not None:
+        learning_rate = _as_scalar("learning_rate", learning_rate, rows.X, faults)
+    if callable(optimizer):
+        if learning_rate is None:
+            raise ValueError("Give a learning_rate, or a built optimizer such as optax.sgd(0.01).")
+        optimizer, learning_rate = optimizer(learning_rate), None
+
+    n_batches = -(-len(rows.y) // (batch_size or len(rows.y)))
+    # Weighted so, a batch's cost is an unbiased estimate of the whole.
+    batches = _dealt(rows._replace(weights=n_batches * rows.weights), n_batches)
+    objective = functools.partial(cost_and_gradient, batches=batches, l2=l2)
+    state = State(params, optimizer.init(params) if opt_state is None else opt_state)
+    reuse = n_batches == 1 and learning_rate is None and searches_lines(state.opt_state)
+    if reuse:
+        state = primed(state, functools.partial(objective, index=0))
+    step_size = 1.0 if learning_rate is None else learning_rate
+
+    def one_step(state: State, index: Array) -> tuple[State, Array]:
+        return step(optimizer, state, functools.partial(objective, index=index), step_size, reuse)
+
+    state, costs = lax.scan(one_step, state, jnp.arange(steps, dtype=jnp.int32) % n_batches)
+    before, after = (_whole_cost(end, _dealt(rows, 1), l2) for end in (params, state.params))
+    rounding = jnp.finfo(before.dtype).eps ** 0.5
+    sound = (after <= before * (1 + rounding)) & jnp.isfinite(after)
+    status = jnp.where(sound, jnp.int32(Status.STEP_LIMIT), jnp.int32(Status.DIVERGED))
+    return Result(*state, costs, status), faults
+
+
+@checked()
+def decision_function(params: Params, X: Numeric) -> tuple[Array, Faults]:
+    """f(x) for each row: shape (P,) for two classes and (P, K) for more."""
+    return _read_out(network.decisions, params, X)
+
+
+@checked()
+def predict(params: Params, X: Numeric) -> tuple[Array, Faults]:
+    """The label of each row: ±1 for two classes (-1 where f is 0) and 0..K-1 for more."""
+    indices, faults = _read_out(network.winners, params, X)
+    return 2 * indices - 1 if jnp.ndim(params.b) == 0 else indices, faults
+
+
+@checked()
+def predict_proba(params: Params, X: Numeric) -> tuple[Array, Faults]:
+    """A row of class probabilities for each row; with two classes, those of -1 and +1."""
+    return _read_out(network.probabilities, params, X)
+
+
+def _read_out(read: Callable[[Array], Array], params: Params, X: Numeric) -> tuple[Array, Faults]:
+    params, X, faults = _model_and_rows(params, X)
+
+    def on_shard(_: Any, rows: Array, params: Params) -> Array:
+        return map_tiles(lambda tile: read(network.forward(params, tile)), rows, tile_rows(params))
+
+    shares = map_shards(on_shard, pad_rows(X, round_up(len(X), shard_count(X))), params)
+    return shares.reshape(-1, *shares.shape[2:])[: len(X)], faults
+
+
+def _model_and_rows(params: Params, X: Numeric) -> tuple[Params, Array, Faults]:
+    """``params`` and ``X``, checked against each other and in one float dtype."""
+    params = as_params(params)
+    X = as_matrix("X", X, params.V.shape[1])
+    X = X.astype(jnp.result_type(X, *jax.tree.leaves(params)))
+    params = optax.tree.cast(params, X.dtype)
+    return params, X, finite("X", X) | finite("params", flatten(params))
+
+
+def _problem(
+    params: Params, X: Numeric, y: Numeric, l2: Numeric, sample_weight: Numeric | None
+) -> tuple[Params, Batches, Array, Faults]:
+    params, X, faults = _model_and_rows(params, X)
+    y = as_vector("y", y, len(X))
+    faults |= finite("y", y)
+    faults |= signed_labels(y) if params.b.ndim == 0 else class_indices(y, len(params.b))
+    weights, weight_faults = as_weights(sample_weight, X)
+    l2 = _as_scalar("l2", l2, X, faults)
+    return params, Batches(X, y.astype(jnp.int32), weights), l2, faults | weight_faults
+
+
+def _as_scalar(name: str, value: Numeric, X: Array, faults: Faults) -> Array:
+    """``value`` in the dtype of ``X``; adds the fault of being negative to ``faults``."""
+    value = jnp.asarray(value, X.dtype)
+    if value.ndim:
+        raise ValueError(f"{name} must be a scalar; got shape {value.shape}.")
+    faults[f"{name} must be finite and not negative."] = ~(jnp.isfinite(value) & (value >= 0))
+    return value
+
+
+def _dealt(rows: Batches, n_batches: int) -> Batches:
+    size = -(-len(rows.y) // n_batches)
+    return Batches(*(deal(leaf, n_batches, size, shard_count(rows.X)) for leaf in rows))
+
+
+def _whole_cost(params: Params, whole: Batches, l2: Array) -> Array:
+    return total_loss(params, whole, 0) + network.penalty(params, l2)

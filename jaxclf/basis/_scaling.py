@@ -1,0 +1,106 @@
+"""Standardise columns for training, and fold the scaling back into the parameters."""
+
+import dataclasses
+from typing import NamedTuple
+
+import numpy as np
+from scipy import sparse
+
+from jaxclf._tuning import basis as tuning
+from jaxclf._types import Rows
+from jaxclf.basis._data import Data, dense, stays_sparse, working_dtype
+from jaxclf.basis._params import Params
+
+# Differences of a few roundings, as between 0.1 + 0.2 and 0.3, are not variation.
+_NOISE = 4 * np.finfo(np.float64).eps
+
+
+class Scaling(NamedTuple):
+    """A row x is trained on as (x - centre) × factor. A column that never varied has factor 0."""
+
+    centre: np.ndarray
+    factor: np.ndarray
+
+
+def identity(n_features: int) -> Scaling:
+    return Scaling(np.zeros(n_features), np.ones(n_features))
+
+
+def measure(data: Data) -> Scaling:
+    """The scaling for shuffled ``data``."""
+    X = data.X
+    if stays_sparse(X):
+        return _by_magnitude(X[data.rows])
+    sample = data.rows[: tuning.SCALING_SAMPLE]
+    centre, factor, unusual = _moments(dense(X[sample]), data.weights[sample])
+    rare = np.flatnonzero(unusual < tuning.FEWEST_UNUSUAL)
+    if len(sample) < len(data.rows) and len(rare):
+        rows = np.concatenate([sample, np.sort(data.rows[len(sample) :])])
+        centre[rare], factor[rare], _ = _moments(X[:, rare][rows], data.weights[rows])
+    # Rounded to the data's type, the centre is subtracted without converting the rows.
+    return Scaling(centre.astype(working_dtype(X)).astype(np.float64), factor)
+
+
+def extended(scaling: Scaling, data: Data) -> Scaling:
+    """Add a factor for the columns that leave their centre for the first time in ``data``."""
+    idle = np.flatnonzero(scaling.factor == 0)
+    if len(idle) == 0:
+        return scaling
+    columns = data.X[:, idle][data.rows]
+    if scaling.centre[idle].any():
+        columns = dense(columns) - scaling.centre[idle]
+    factor = scaling.factor.copy()
+    factor[idle] = _by_magnitude(columns, _NOISE * np.abs(scaling.centre[idle])).factor
+    return Scaling(scaling.centre, factor)
+
+
+def fold(params: Params, scaling: Scaling) -> Params:
+    """The float64 parameters for raw rows, from those for scaled rows."""
+    b, w, c = (np.array(leaf, np.float64) for leaf in (params.b, params.w, params.c))
+    V = params.V * scaling.factor
+    return Params(b, w, c - V @ scaling.centre, V, params.activation)
+
+
+def unfold(params: Params, scaling: Scaling) -> Params:
+    """The inverse of `fold`."""
+    V = params.V * _reciprocal(scaling.factor)
+    return dataclasses.replace(params, c=params.c + params.V @ scaling.centre, V=V)
+
+
+def _moments(X: Rows, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Each column's mean, its factor, and the number of rows that leave its usual value."""
+    shares = weights / weights.sum()
+    width = max(tuning.HOST_TILE_VALUES // len(shares), 1)
+    parts = []
+    for first in range(0, X.shape[1], width):
+        columns = np.array(dense(X[:, first : first + width]).T, np.float64, order="C")
+        leading = np.sort(columns[:, : tuning.USUAL_VALUE_SAMPLE])
+        usual = leading[:, leading.shape[1] // 2]
+        # Measured from the usual value and in units of the widest departure, sums neither cancel
+        # nor overflow.
+        columns -= usual[:, None]
+        widest = np.maximum(columns.max(axis=1), -columns.min(axis=1))
+        unit = _reciprocal(widest, _NOISE * np.abs(usual))
+        columns *= unit[:, None]
+        unusual = columns != 0
+        mean = columns @ shares
+        columns -= mean[:, None]
+        variance = np.square(columns, out=columns) @ shares
+        variance *= np.maximum(tuning.RAREST_SHARE * _reciprocal(unusual @ shares), 1)
+        factor = unit * _reciprocal(np.sqrt(variance))
+        parts.append((usual + mean * widest, factor, np.count_nonzero(unusual, axis=1)))
+    centre, factor, counts = map(np.concatenate, zip(*parts, strict=True))
+    return centre, factor, counts
+
+
+def _by_magnitude(X: Rows, floor: np.ndarray | float = 0) -> Scaling:
+    """Divide each column by its largest magnitude, which keeps zeros zero."""
+    largest = abs(X.astype(np.float64)).max(axis=0)
+    largest = largest.toarray().ravel() if sparse.issparse(largest) else largest
+    return Scaling(np.zeros(X.shape[1]), _reciprocal(largest, floor))
+
+
+def _reciprocal(values: np.ndarray, floor: np.ndarray | float = 0) -> np.ndarray:
+    """1 / values, and 0 for values up to ``floor`` or too small to invert."""
+    invertible = values > np.maximum(floor, np.finfo(np.float64).tiny)
+    return np.divide(1, values, out=np.zeros(len(values)), where=invertible)

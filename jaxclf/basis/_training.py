@@ -1,0 +1,187 @@
+"""The host driver for training: scale the rows, descend in chunks, and keep the best start."""
+
+import dataclasses
+import math
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+
+from jaxclf._monitor import Monitor
+from jaxclf._status import Status
+from jaxclf._tuning import basis as tuning
+from jaxclf.basis import _scaling
+from jaxclf.basis._data import Data, shuffled, stays_sparse
+from jaxclf.basis._descent import State
+from jaxclf.basis._params import Params, from_draws
+from jaxclf.basis._plan import Plan
+from jaxclf.basis._scaling import Scaling
+from jaxclf.basis._stopping import Validation, has_settled
+from jaxclf.basis._tables import DenseTable, SparseTable, Table
+
+
+class Model(NamedTuple):
+    """All that later training and prediction need, in NumPy."""
+
+    params: Params
+    """For raw rows, in float64."""
+    scaling: Scaling
+    optimizer_state: list[np.ndarray]
+    """The leaves of the optimizer's state in a stream, and otherwise empty."""
+
+
+class Outcome(NamedTuple):
+    model: Model
+    status: Status
+    costs: list[float]
+    validation_losses: list[float]
+    final_cost: float
+
+
+def train(
+    data: Data,
+    held_out: Data | None,
+    n_classes: int,
+    plan: Plan,
+    previous: Model | None,
+    rng: np.random.Generator,
+    monitor: Monitor,
+    mesh: Mesh | None,
+) -> Outcome:
+    """Train by a resolved ``plan``, from the ``previous`` model if there is one."""
+    if plan.solver == "lbfgs" and stays_sparse(data.X):
+        raise ValueError("solver='lbfgs' cannot train on wide sparse rows; use solver='adam'.")
+    # The recipe is chaotic, so only float64 follows it for long.
+    dtype = np.float64 if plan.is_textbook else np.float32
+    data = shuffled(data, rng)
+    scaling, params = _first_params(data, n_classes, plan, previous, rng, dtype)
+
+    def tabulate(data: Data, batch_size: int) -> Table:
+        if stays_sparse(data.X):
+            return SparseTable(data, scaling, batch_size, n_classes, dtype)
+        return DenseTable(data, scaling, batch_size, n_classes, dtype, mesh)
+
+    table = tabulate(data, plan.batch_size)
+    descent = _Descent(table, plan, params, data.total_weight, monitor)
+    if previous is not None and previous.optimizer_state:
+        descent.resume(previous.optimizer_state)
+    # Choosing among starts takes every row.
+    probed = table.n_batches if len(params.V) > 1 else min(table.n_batches, tuning.PROBED_BATCHES)
+    first_costs = table.mean_cost(descent.state.params, descent.l2, probed)
+
+    validation = None
+    if held_out is not None:
+        validation = Validation(
+            tabulate(held_out, tuning.VALIDATION_BATCH), params, plan.tol, plan.n_iter_no_change
+        )
+    status = descent.run(validation, rng)
+
+    params = descent.state.params if validation is None else validation.best
+    final_costs = np.nan_to_num(
+        table.mean_cost(params, descent.l2, probed), nan=np.inf, posinf=np.inf
+    )
+    best = int(np.argmin(final_costs if validation is None else validation.lowest))
+    # A model that goes on from a minimum may well rise a little, but not to the cost of guessing.
+    ceiling = max(first_costs[best], 0 if previous is None else math.log(n_classes))
+    if not final_costs[best] <= min(ceiling, np.finfo(dtype).max):
+        status = Status.DIVERGED
+
+    def of_best(tree: Any) -> Any:
+        return jax.tree.map(lambda leaf: np.array(np.asarray(leaf)[best]), tree)
+
+    kept_state = [] if plan.weight_seen is None else jax.tree.leaves(descent.state.opt_state)
+    with np.errstate(invalid="ignore"):
+        model = Model(_scaling.fold(of_best(params), scaling), scaling, of_best(kept_state))
+    losses = [] if validation is None else [float(row[best]) for row in validation.losses]
+    costs = [float(row[best]) for row in descent.costs]
+    return Outcome(model, status, costs, losses, float(final_costs[best]))
+
+
+def _first_params(
+    data: Data,
+    n_classes: int,
+    plan: Plan,
+    previous: Model | None,
+    rng: np.random.Generator,
+    dtype: Any,
+) -> tuple[Scaling, Params]:
+    """The scaling, and the parameters for scaled rows with a leading axis of starts."""
+    n_features = data.X.shape[1]
+    if previous is not None:
+        scaling = _scaling.extended(previous.scaling, data)
+        starts = [_scaling.unfold(previous.params, scaling)]
+    else:
+        scaling = _scaling.measure(data) if plan.standardize else _scaling.identity(n_features)
+        starts = [
+            from_draws(rng.random, n_features, plan.n_hidden, n_classes, plan.activation, plan.init)
+            for _ in range(plan.n_init)
+        ]
+    params = jax.tree.map(lambda *leaves: np.array(leaves, dtype), *starts)
+    return scaling, dataclasses.replace(params, V=params.V * (scaling.factor != 0))
+
+
+class _Descent:
+    """Runs the epochs. ``costs`` gains a row for each: the mean of its steps' costs."""
+
+    def __init__(
+        self, table: Table, plan: Plan, params: Params, total_weight: float, monitor: Monitor
+    ):
+        self._table = table
+        self._plan = plan
+        self._monitor = monitor
+        # The table gives the mean cost, whereas l2 and a plain step refer to the sum.
+        self.l2 = plan.l2 / (plan.weight_seen or total_weight)
+        rate = plan.learning_rate
+        self._step_size = {"adam": rate, "gd": rate * total_weight, "lbfgs": 1.0}[plan.solver]
+        self.state = table.start(plan.solver, params, self.l2)
+        self.costs: list[np.ndarray] = []
+
+    def resume(self, leaves: list[np.ndarray]) -> None:
+        """Take up a stream's optimizer state, unless the solver has changed since."""
+        structure = jax.tree.structure(self.state.opt_state)
+        if structure.num_leaves == len(leaves):
+            opt_state = jax.tree.unflatten(structure, [np.array(leaf)[None] for leaf in leaves])
+            self.state = State(self.state.params, jax.device_put(opt_state))
+
+    def run(self, validation: Validation | None, rng: np.random.Generator) -> Status:
+        plan = self._plan
+        block = math.ceil(tuning.STEPS_BETWEEN_TESTS[plan.solver] / self._table.n_batches)
+        while len(self.costs) < plan.max_iter:
+            left = plan.max_iter - len(self.costs)
+            finished = self._run_epochs(min(block, left) if validation is None else 1, rng)
+            if validation is not None:
+                validation.record(self.state.params)
+            if not finished:
+                return Status.TIME_LIMIT
+            if not np.isfinite(self.costs[-1]).any():
+                return Status.DIVERGED
+            if has_settled(self.costs, plan.tol, plan.n_iter_no_change) or (
+                validation is not None and validation.has_settled
+            ):
+                return Status.CONVERGED
+            if self._monitor.out_of_time and len(self.costs) < plan.max_iter:
+                return Status.TIME_LIMIT
+        return Status.STEP_LIMIT
+
+    def _run_epochs(self, n_epochs: int, rng: np.random.Generator) -> bool:
+        """Returns False if time ran out first."""
+        plan, n_batches = self._plan, self._table.n_batches
+        order = rng.permuted(np.tile(np.arange(n_batches), (n_epochs, 1)), axis=1).ravel()
+        progress = (len(self.costs) + np.arange(len(order)) / n_batches) / plan.max_iter
+        step_sizes = self._step_size * (1 - plan.anneals * progress)
+        work = self._table.step_work(self.state.params)
+        costs = np.empty((0, len(self.state.params.V)))
+        for budget in self._monitor.chunks(max(tuning.sizes().first_call_work // work, 1)):
+            steps = slice(len(costs), len(costs) + min(budget, tuning.MOST_STEPS_A_CALL))
+            self.state, latest = self._table.advance(
+                plan.solver, self.state, order[steps], step_sizes[steps], self.l2
+            )
+            costs = np.concatenate([costs, latest])
+            self._monitor.report(progress[len(costs) - 1], f"loss {latest[-1].min():.4g}")
+            if len(costs) == len(order):
+                break
+        firsts = np.arange(0, len(costs), n_batches)
+        lengths = np.diff(firsts, append=len(costs))
+        self.costs.extend(np.add.reduceat(costs, firsts) / lengths[:, None])
+        return len(costs) == len(order)

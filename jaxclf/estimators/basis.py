@@ -1,0 +1,285 @@
+"""The hidden-layer basis as a scikit-learn classifier."""
+
+import dataclasses
+import warnings
+from numbers import Integral, Real
+from typing import Any, Self
+
+import numpy as np
+from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.utils import check_random_state
+from sklearn.utils._param_validation import Interval, StrOptions
+from sklearn.utils.metaestimators import available_if
+
+from jaxclf._devices import working_on
+from jaxclf._monitor import Monitor
+from jaxclf._sharding import mesh_for
+from jaxclf._status import Status
+from jaxclf.basis._activations import BUILT_IN
+from jaxclf.basis._data import Data, hold_out, weighted_rows
+from jaxclf.basis._descent import SOLVERS
+from jaxclf.basis._params import SCHEMES
+from jaxclf.basis._plan import Plan, resolved, usual_epochs
+from jaxclf.basis._prediction import Predictor
+from jaxclf.basis._scaling import Scaling
+from jaxclf.basis._training import Model, Outcome, train
+from jaxclf.estimators._arrays import answers_in_kind, to_host
+from jaxclf.estimators._base import (
+    CLASS_WEIGHT_CONSTRAINT,
+    Classifier,
+    check_weights,
+    class_multipliers,
+    fitting,
+    require_two_classes,
+)
+
+_AUTO = StrOptions({"auto"})
+_COUNT = Interval(Integral, 1, None, closed="left")
+_POSITIVE = Interval(Real, 0, None, closed="neither")
+_NOT_NEGATIVE = Interval(Real, 0, None, closed="left")
+
+
+class BasisClassifier(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Classifier):
+    """One hidden layer of ``n_hidden`` units, trained by a hand-derived gradient.
+
+    Columns are standardised inside, and settings left at "auto" follow the data's size, so raw
+    tables need no tuning. ``params_`` holds the fitted `jaxclf.basis.Params` for raw rows.
+    docs/basis.md describes every parameter and attribute.
+    """
+
+    _parameter_constraints = {
+        **Classifier._parameter_constraints,
+        "n_hidden": [_COUNT],
+        "activation": [StrOptions(set(BUILT_IN)), tuple],
+        "solver": [StrOptions({"auto", *SOLVERS})],
+        "init": [StrOptions(set(SCHEMES))],
+        "n_init": [_COUNT],
+        "standardize": [_AUTO, "boolean"],
+        "l2": [_AUTO, _NOT_NEGATIVE],
+        "learning_rate": [_AUTO, _POSITIVE],
+        "batch_size": [_AUTO, _COUNT],
+        "max_iter": [_AUTO, _COUNT],
+        "max_time": [_POSITIVE, None],
+        "tol": [_AUTO, _NOT_NEGATIVE],
+        "n_iter_no_change": [_COUNT],
+        "early_stopping": ["boolean"],
+        "validation_fraction": [Interval(Real, 0, 1, closed="neither")],
+        "class_weight": CLASS_WEIGHT_CONSTRAINT,
+        "warm_start": ["boolean"],
+        "random_state": ["random_state"],
+        "verbose": ["verbose"],
+    }
+
+    def __init__(
+        self,
+        n_hidden: int = 100,
+        activation: Any = "tanh",
+        *,
+        solver: str = "auto",
+        init: str = "glorot",
+        n_init: int = 1,
+        standardize: bool | str = "auto",
+        l2: float | str = "auto",
+        learning_rate: float | str = "auto",
+        batch_size: int | str = "auto",
+        max_iter: int | str = "auto",
+        max_time: float | None = None,
+        tol: float | str = "auto",
+        n_iter_no_change: int = 10,
+        early_stopping: bool = False,
+        validation_fraction: float = 0.1,
+        class_weight: Any = None,
+        warm_start: bool = False,
+        random_state: Any = None,
+        verbose: bool = False,
+        device: Any = None,
+    ):
+        self.n_hidden = n_hidden
+        self.activation = activation
+        self.solver = solver
+        self.init = init
+        self.n_init = n_init
+        self.standardize = standardize
+        self.l2 = l2
+        self.learning_rate = learning_rate
+        self.batch_size = batch_size
+        self.max_iter = max_iter
+        self.max_time = max_time
+        self.tol = tol
+        self.n_iter_no_change = n_iter_no_change
+        self.early_stopping = early_stopping
+        self.validation_fraction = validation_fraction
+        self.class_weight = class_weight
+        self.warm_start = warm_start
+        self.random_state = random_state
+        self.verbose = verbose
+        self.device = device
+
+    @fitting
+    def fit(
+        self,
+        X: Any,
+        y: Any,
+        sample_weight: Any = None,
+        *,
+        X_val: Any = None,
+        y_val: Any = None,
+        sample_weight_val: Any = None,
+    ) -> Self:
+        """Train on ``X``. Giving ``X_val`` and ``y_val`` stops early by the loss on those rows."""
+        goes_on = self.warm_start and hasattr(self, "params_")
+        X, y = self._check_training(X, y, accept_sparse="csr", reset=not goes_on)
+        if not goes_on:
+            self._begin(np.unique(y))
+        codes, weights = self._encode(y, "y"), check_weights(sample_weight, X)
+        multipliers = class_multipliers(self.class_weight, self.classes_, codes, weights)
+        data = weighted_rows(X, codes, weights * multipliers[codes])
+        require_two_classes(codes, data.weights)
+        rng = self._generator()
+        held_out = None
+        if any(given is not None for given in (X_val, y_val, sample_weight_val)):
+            held_out = self._validation_set(X_val, y_val, sample_weight_val, multipliers)
+        elif self.early_stopping:
+            data, held_out = hold_out(data, self.validation_fraction, rng)
+        self._weight_seen, self._optimizer_state = data.total_weight, []
+        return self._train(data, held_out, rng, goes_on)
+
+    @available_if(lambda self: self.solver != "lbfgs")
+    @fitting
+    def partial_fit(self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None) -> Self:
+        """Train for one epoch on these rows. The first call must name all ``classes``."""
+        if self.early_stopping or self.class_weight == "balanced":
+            raise ValueError(
+                "partial_fit sees only part of the data, so it supports neither early_stopping "
+                "nor class_weight='balanced'; give class_weight as a dict."
+            )
+        goes_on = hasattr(self, "params_")
+        X, y = self._check_training(X, y, accept_sparse="csr", reset=not goes_on)
+        named = None if classes is None else np.unique(to_host(classes))
+        if not goes_on:
+            if named is None or len(named) < 2:
+                raise ValueError("classes must be passed on the first call to partial_fit.")
+            self._begin(named)
+        elif named is not None and not np.array_equal(named, self.classes_):
+            raise ValueError(f"classes={named} is not the same as on the last call.")
+        codes, weights = self._encode(y, "y"), check_weights(sample_weight, X)
+        multipliers = class_multipliers(self.class_weight, self.classes_, codes, weights)
+        data = weighted_rows(X, codes, weights * multipliers[codes])
+        self._weight_seen += data.total_weight
+        return self._train(
+            data, None, self._generator(), goes_on, max_iter=1, weight_seen=self._weight_seen
+        )
+
+    @answers_in_kind
+    def predict(self, X: Any) -> Any:
+        winners = self._answer("winners", X)
+        return self.classes_[winners]
+
+    @answers_in_kind
+    def decision_function(self, X: Any) -> Any:
+        """f(x): one value a row for two classes, positive for ``classes_[1]``; else one a class."""
+        return self._answer("decisions", X)
+
+    @answers_in_kind
+    def predict_proba(self, X: Any) -> Any:
+        return self._answer("probabilities", X)
+
+    @answers_in_kind
+    def predict_log_proba(self, X: Any) -> Any:
+        return self._answer("log_probabilities", X)
+
+    @answers_in_kind
+    def transform(self, X: Any) -> Any:
+        """The learned features a(c_m + x·v_m), a column for each unit."""
+        return self._answer("features", X)
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = True
+        tags.transformer_tags.preserves_dtype = ["float64", "float32"]
+        return tags
+
+    @property
+    def _n_features_out(self) -> int:
+        return len(self.params_.c)
+
+    def _begin(self, classes: np.ndarray) -> None:
+        self.classes_ = classes
+        self.loss_curve_: list[float] = []
+        self.validation_loss_curve_: list[float] = []
+        self._weight_seen = 0.0
+        self._optimizer_state: list[np.ndarray] = []
+
+    def _encode(self, y: np.ndarray, name: str) -> np.ndarray:
+        unknown = ~np.isin(y, self.classes_)
+        if unknown.any():
+            raise ValueError(f"{name} has labels {np.unique(y[unknown])} not in {self.classes_}.")
+        return np.searchsorted(self.classes_, y)
+
+    def _validation_set(self, X: Any, y: Any, weights: Any, multipliers: np.ndarray) -> Data:
+        if X is None or y is None:
+            raise ValueError("A validation set needs both X_val and y_val.")
+        X, y = self._check_training(X, y, accept_sparse="csr", reset=False)
+        codes = self._encode(y, "y_val")
+        return weighted_rows(X, codes, check_weights(weights, X) * multipliers[codes])
+
+    def _generator(self) -> np.random.Generator:
+        # Counting the epochs so far keeps a continued fit from repeating its shuffles.
+        seed = check_random_state(self.random_state).randint(2**31 - 1)
+        return np.random.default_rng([seed, len(self.loss_curve_)])
+
+    def _train(
+        self,
+        data: Data,
+        held_out: Data | None,
+        rng: np.random.Generator,
+        goes_on: bool,
+        **stream: Any,
+    ) -> Self:
+        names = [field.name for field in dataclasses.fields(Plan) if hasattr(self, field.name)]
+        plan = resolved(Plan(**{name: getattr(self, name) for name in names} | stream), data)
+        previous = None
+        if goes_on:
+            if (self.n_hidden, self.activation) != (len(self.params_.c), self.params_.activation):
+                raise ValueError("n_hidden and activation cannot change while training goes on.")
+            previous = Model(self.params_, self._scaling(), self._optimizer_state)
+        with Monitor(type(self).__name__, verbose=self.verbose, max_time=self.max_time) as monitor:
+            n_classes, mesh = len(self.classes_), mesh_for(self.device)
+            outcome = train(data, held_out, n_classes, plan, previous, rng, monitor, mesh)
+        _explain(outcome, plan, len(data.rows))
+        self.params_, (self._centre, self._factor), self._optimizer_state = outcome.model
+        self.loss_curve_ = self.loss_curve_ + outcome.costs
+        self.validation_loss_curve_ = self.validation_loss_curve_ + outcome.validation_losses
+        self.n_iter_ = len(outcome.costs)
+        self.solver_ = plan.solver
+        return self
+
+    def _scaling(self) -> Scaling:
+        return Scaling(self._centre, self._factor)
+
+    def _answer(self, kind: str, X: Any) -> np.ndarray:
+        X = self._check_queries(X, accept_sparse="csr")
+        with working_on(self.device):
+            return self._on_device(lambda: Predictor(self.params_, self._scaling())).answer(kind, X)
+
+
+def _explain(outcome: Outcome, plan: Plan, n_rows: int) -> None:
+    """Raise or warn, with advice, if the fit did not end well."""
+    step_advice = f"Lower the step size (learning_rate={plan.learning_rate:g}) or standardise X."
+    if not np.isfinite(outcome.final_cost):
+        raise ValueError(f"Training diverged: the cost is not finite. {step_advice}")
+    usual = usual_epochs(plan, n_rows)
+    was_cut_short = plan.tol > 0 and plan.max_iter < usual and plan.weight_seen is None
+    if outcome.status == Status.DIVERGED:
+        message = f"Training diverged: the cost ended above its start. {step_advice}"
+    elif outcome.status == Status.TIME_LIMIT:
+        message = f"max_time ran out in epoch {len(outcome.costs)} of {plan.max_iter}; raise it."
+    elif outcome.status == Status.STEP_LIMIT and was_cut_short:
+        message = (
+            f"The loss had not settled after max_iter={plan.max_iter} epochs; 'auto' allows "
+            f"{usual}. Raise max_iter, or set tol=0 to ask for exactly that many."
+        )
+    else:
+        return
+    warnings.warn(message, ConvergenceWarning, stacklevel=5)
