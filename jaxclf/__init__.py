@@ -1,24 +1,52 @@
 """A kernel SVC, exact k-NN and a hidden-layer classifier, written once in JAX."""
 
 import importlib
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from jaxclf._status import Status
 
-# Loaded on first use, so that the pure functions never import scikit-learn.
-_LAZY = {
-    "BasisClassifier": "jaxclf.estimators.basis",
-    "KNeighborsClassifier": "jaxclf.estimators.knn",
-    "KNeighborsClassifierCV": "jaxclf.estimators.knn_cv",
-    "SVC": "jaxclf.estimators.svc",
-}
+if TYPE_CHECKING:
+    from jaxclf import basis, kernels, knn, svc
+    from jaxclf.estimators.basis import BasisClassifier
+    from jaxclf.estimators.knn import KNeighborsClassifier
+    from jaxclf.estimators.knn_cv import KNeighborsClassifierCV
+    from jaxclf.estimators.saving import load, save
+    from jaxclf.estimators.svc import SVC
+    from jaxclf.estimators.svc_cv import SVCCV
 
-__all__ = ["Status", *_LAZY]
+__all__ = [
+    "SVC",
+    "SVCCV",
+    "BasisClassifier",
+    "KNeighborsClassifier",
+    "KNeighborsClassifierCV",
+    "Status",
+    "basis",
+    "kernels",
+    "knn",
+    "load",
+    "save",
+    "svc",
+]
+
+# Loaded on first use, so that the pure functions never import scikit-learn.
+_ESTIMATOR_MODULES = {
+    "BasisClassifier": "basis",
+    "KNeighborsClassifier": "knn",
+    "KNeighborsClassifierCV": "knn_cv",
+    "SVC": "svc",
+    "SVCCV": "svc_cv",
+    "load": "saving",
+    "save": "saving",
+}
 
 
 def __getattr__(name: str) -> Any:
-    if name in _LAZY:
-        return getattr(importlib.import_module(_LAZY[name]), name)
+    if name in _ESTIMATOR_MODULES:
+        module = importlib.import_module(f"jaxclf.estimators.{_ESTIMATOR_MODULES[name]}")
+        return getattr(module, name)
+    if name in __all__:
+        return importlib.import_module(f"jaxclf.{name}")
     raise AttributeError(f"module 'jaxclf' has no attribute {name!r}")
 
 

@@ -1,24 +1,35 @@
 """What the estimators share: validation, label encoding, weights and all-or-nothing fits."""
 
+import copyreg
 import functools
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar, cast
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from sklearn.base import BaseEstimator, ClassifierMixin
+from sklearn.metrics import accuracy_score
 from sklearn.utils._param_validation import StrOptions
 from sklearn.utils.class_weight import compute_class_weight
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import _check_sample_weight, check_is_fitted, validate_data
 
-from jaxclf._devices import working_on
+from jaxclf._devices import resolve, working_on
 from jaxclf._types import Rows
-from jaxclf.estimators._arrays import Method, to_host
+from jaxclf.estimators._arrays import Method, for_drivers, to_host, view_on_accelerator
 
 T = TypeVar("T")
 
 CLASS_WEIGHT_CONSTRAINT = [StrOptions({"balanced"}), dict, None]
+
+
+def _find_device(platform: str, number: int) -> Any:
+    return {device.id: device for device in jax.devices(platform)}[number]
+
+
+# JAX cannot copy or pickle a device, which clone and joblib do to every parameter.
+copyreg.pickle(jax.Device, lambda device: (_find_device, (device.platform, device.id)))
 
 
 class DeviceCache:
@@ -63,22 +74,39 @@ class Classifier(ClassifierMixin, BaseEstimator):
     device: Any
     _cache: DeviceCache
     _parameter_constraints: dict[str, Any] = {
-        "device": [StrOptions({"cpu", "gpu", "cuda"}), jax.Device, None]
+        "device": [StrOptions({"cpu", "gpu", "cuda"}), jax.Device, list, tuple, None]
     }
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """The share of ``X`` that is predicted as ``y``, whichever library holds them."""
+        predicted = to_host(self.predict(X))
+        return accuracy_score(to_host(y), predicted, sample_weight=to_host(sample_weight))
 
     def _check_training(self, X: Any, y: Any, **options: Any) -> tuple[Rows, np.ndarray]:
         """Validated rows, in their own real dtype and maybe sharing the caller's memory."""
         X, y = validate_data(self, to_host(X), to_host(y), **options)
         check_classification_targets(y)
-        return X, y
+        return for_drivers(X), y
 
     def _check_queries(self, X: Any, **options: Any) -> Rows:
+        """Validated rows. Those on the estimator's accelerator stay there, in their own dtype."""
         check_is_fitted(self)
-        return validate_data(self, to_host(X), reset=False, **options)
+        view = view_on_accelerator(X, self.device)
+        if view is not None and _is_valid(view, options.get("ensure_non_negative", False)):
+            return validate_data(self, view, reset=False, skip_check_array=True)
+        # Invalid rows come this way too, for scikit-learn to name the fault.
+        return for_drivers(validate_data(self, to_host(X), reset=False, **options))
 
     def _on_device(self, make: Callable[[], T]) -> T:
         """What ``make`` prepares for predicting, made once for each fit and device."""
-        return self._cache.get(self.device, make)
+        return self._cache.get(resolve(self.device), make)
+
+
+def _is_valid(X: jax.Array, non_negative: bool) -> bool:
+    if X.ndim != 2 or X.size == 0 or jnp.iscomplexobj(X):
+        return False
+    with jax.enable_x64(True):
+        return bool(jnp.isfinite(X).all()) and not (non_negative and (X < 0).any())
 
 
 def check_weights(sample_weight: Any, X: Rows) -> np.ndarray:
