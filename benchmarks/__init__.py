@@ -1,0 +1,1 @@
+"""jaxclf beside its installed peers: ``python -m benchmarks --help``."""

@@ -1,0 +1,217 @@
+"""The suites: what is measured, on which data, and against whom."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+from sklearn.preprocessing import MinMaxScaler, StandardScaler
+
+from benchmarks import audits, data
+from benchmarks import contestants as lineups
+from benchmarks.contestants import Lineup, ours
+from benchmarks.data import Dataset, clusters, gaussian, prepared, raw
+from benchmarks.measure import Job
+
+FIT, PREDICT, EACH, BOTH = ("fit",), ("predict",), ("fit", "predict"), ("fit+predict",)
+Load = Callable[[], Dataset]
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    load: Load
+    lineup: Lineup
+    job: Job
+
+
+def _svc(name: str, load: Load, C: float, **parameters: Any) -> Case:
+    job = Job({"C": C, **parameters}, EACH, (audits.violation,))
+    return Case(f"{name}, C={C}", load, lineups.SVC, job)
+
+
+def _knn(name: str, load: Load, k: int = 5, **parameters: Any) -> Case:
+    return Case(f"{name}, k={k}", load, lineups.KNN, Job({"n_neighbors": k, **parameters}, BOTH))
+
+
+def _epochs(epochs: int, phases: tuple[str, ...] = FIT) -> Job:
+    return Job({"n_hidden": 100, "batch_size": 200, "max_iter": epochs}, phases)
+
+
+def _halved(name: str) -> Dataset:
+    return prepared(name).halved()
+
+
+def _typed(load: Load, dtype: type) -> Dataset:
+    return load().astype(dtype)
+
+
+def _scaled_svmguide1() -> Dataset:
+    return raw("svmguide1").scaled(MinMaxScaler((-1, 1)))
+
+
+def svc() -> Iterator[Case]:
+    for name, C in ("a9a", 1), ("ijcnn1", 10), ("magic04", 1), ("magic04", 100):
+        yield _svc(name, partial(prepared, name), C)
+    for name in "letter", "usps", "shuttle":
+        yield _svc(f"{name} halves", partial(_halved, name), 10)
+    yield _svc("fashion 0 v 6", lambda: raw("fashion").only(0, 6), 10)
+    for name in "letter", "usps", "fashion":
+        yield _svc(f"{name} all classes", partial(prepared, name), 10)
+
+
+def svc_generated() -> Iterator[Case]:
+    yield _svc("30,000 × 30", partial(clusters, 30_000, 10_000, 30), 1)
+    yield _svc("10,000 × 300", partial(clusters, 10_000, 5_000, 300), 10)
+    yield _svc("20,000 × 20, 10 classes", partial(clusters, 20_000, 5_000, 20, 10), 1)
+
+
+def svc_linear() -> Iterator[Case]:
+    yield _svc("a9a", partial(prepared, "a9a"), 1, kernel="linear")
+
+
+def svc_stack() -> Iterator[Case]:
+    job = Job({"C": 1.0, "gamma": 0.1}, FIT)
+    yield Case("1,000 of 100 × 10", partial(data.problems, 1000, 100, 10), lineups.SVC_STACK, job)
+
+
+def tuning() -> Iterator[Case]:
+    def letter() -> Dataset:
+        return prepared("letter").head(5000)
+
+    grid = Job({"Cs": np.logspace(-1, 2, 6), "gammas": np.logspace(-3, 0, 5), "cv": 5}, FIT)
+    yield Case("SVCCV, 5,000 of letter", letter, lineups.SVC_CV, grid)
+    yield Case("SVCCV, svmguide1", _scaled_svmguide1, lineups.SVC_CV, grid)
+    yield Case(
+        "k = 1..50, 5,000 of letter", letter, lineups.KNN_CV, Job({"max_neighbors": 50}, FIT)
+    )
+
+
+def knn() -> Iterator[Case]:
+    for k in 5, 100:
+        for name in "a9a", "ijcnn1", "usps", "fashion":
+            yield _knn(name, partial(prepared, name), k)
+        for features in 16, 54, 128:
+            yield _knn(
+                f"Gaussian 100,000 × {features}", partial(gaussian, 100_000, 4096, features), k
+            )
+
+
+def knn_narrow() -> Iterator[Case]:
+    for rows in 100_000, 1_000_000:
+        for features in 2, 4, 8:
+            yield _knn(f"Gaussian {rows:,} × {features}", partial(gaussian, rows, 4096, features))
+
+
+def knn_other() -> Iterator[Case]:
+    yield _knn("fashion, Manhattan", lambda: raw("fashion").head(queries=500), metric="manhattan")
+    load = partial(_typed, partial(gaussian, 100_000, 4096, 54), np.float64)
+    yield _knn("Gaussian 100,000 × 54, float64", load)
+    for features in 16, 128:
+        load = partial(gaussian, 10_000, 1, features)
+        yield Case(f"one query, 10,000 × {features}", load, lineups.SMALL_KNN, Job({}, PREDICT))
+
+
+def basis() -> Iterator[Case]:
+    for name, epochs in ("letter", 30), ("ijcnn1", 10), ("a9a", 10), ("fashion", 5):
+        yield Case(
+            f"{name}, {epochs} epochs", partial(prepared, name), lineups.BASIS, _epochs(epochs)
+        )
+
+
+def basis_defaults() -> Iterator[Case]:
+    for name in [*data.SHAPES, *data.BUNDLED]:
+        if name not in ("fashion", "iris"):
+            job = Job({"seeds": 3}, FIT)
+            yield Case(f"{name}, 3 seeds", partial(raw, name), lineups.SEEDED_BASIS, job)
+
+
+def basis_predict() -> Iterator[Case]:
+    for queries, features, classes in (200_000, 22, 2), (20_000, 784, 10):
+        for dtype in np.float64, np.float32:
+            name = f"{queries:,} × {features}, {dtype.__name__}"
+            load = partial(_typed, partial(clusters, 2000, queries, features, classes), dtype)
+            yield Case(name, load, lineups.SPARSE_BASIS, _epochs(5, PREDICT))
+
+
+def basis_pure() -> Iterator[Case]:
+    for rows, features in (20_000, 100), (1_000_000, 20):
+        job = Job({"n_features": features, "n_hidden": 100}, FIT)
+        load = partial(lambda *shape: gaussian(*shape).halved(), rows, 0, features)
+        yield Case(f"gradient, {rows:,} × {features}", load, lineups.GRADIENT, job)
+    job = Job({"n_hidden": 4, "steps": 10_000}, FIT)
+    yield Case("textbook recipe", data.textbook, lineups.TEXTBOOK, job)
+
+
+def small() -> Iterator[Case]:
+    for name in "iris", "digits":
+        load = partial(raw, name)
+        yield Case(f"SVC, {name}", load, lineups.SMALL_SVC, Job({}, EACH))
+        yield Case(f"k-NN, {name}", load, lineups.SMALL_KNN, Job({}, EACH))
+        yield Case(f"basis, {name}", load, lineups.DEFAULT_BASIS, Job({"random_state": 0}, EACH))
+
+
+def first_calls() -> Iterator[Case]:
+    job = Job({}, BOTH, (audits.growth_mb,))
+    for name in "SVC", "KNeighborsClassifier", "BasisClassifier", "SVCCV", "KNeighborsClassifierCV":
+        yield Case(f"{name}, digits", partial(raw, "digits"), ours(f"jaxclf:{name}"), job)
+
+
+def sparse() -> Iterator[Case]:
+    load = partial(data.documents, 10_000, 2000, 100_000, 100)
+    yield Case("SVC, 10,000 × 100,000", load, lineups.SVC, Job({}, BOTH))
+    yield Case("k-NN, 10,000 × 100,000", load, lineups.SPARSE_KNN, Job({}, BOTH))
+    yield Case("basis, 10,000 × 100,000", load, lineups.SPARSE_BASIS, _epochs(2, BOTH))
+
+
+def memory() -> Iterator[Case]:
+    load = partial(clusters, 500_000, 10_000, 20)
+    yield Case("SVC, 500,000 × 20", load, lineups.SVC, Job({}, FIT, once=True))
+    load = partial(gaussian, 1_000_000, 100_000, 16)
+    lineup = ours("jaxclf:KNeighborsClassifier")
+    yield Case("k-NN, 1,000,000 × 16, 100,000 queries", load, lineup, Job({}, BOTH, once=True))
+
+
+def published() -> Iterator[Case]:
+    def case(name: str, load: Load, estimator: str, **parameters: Any) -> Case:
+        return Case(name, load, ours(f"jaxclf:{estimator}"), Job(parameters, BOTH, once=True))
+
+    def fashion() -> Dataset:
+        return raw("fashion").scaled(StandardScaler())
+
+    yield case("fashion, RBF SVC (published: 0.897)", fashion, "SVC", C=10, gamma=1 / 784)
+    yield case(
+        "fashion, 100 tanh units (published: 0.868)", fashion, "BasisClassifier", random_state=0
+    )
+
+
+def scaling() -> Iterator[Case]:
+    """Each name is that of a panel in the chart of time against size."""
+    for rows in 1000, 4000, 16_000, 64_000, 256_000:
+        load = partial(clusters, rows, rows // 4, 54)
+        yield Case(f"SVC, {rows:,} × 54", load, lineups.SVC, Job({}, BOTH))
+        yield Case(f"k-NN, {rows:,} × 54", load, lineups.KNN, Job({"n_neighbors": 5}, BOTH))
+        yield Case(f"basis, {rows:,} × 54", load, lineups.BASIS, _epochs(5, BOTH))
+
+
+def accelerator() -> Iterator[Case]:
+    fashion = partial(raw, "fashion")
+    yield _knn("Gaussian 1,000,000 × 128", partial(gaussian, 1_000_000, 10_000, 128))
+    yield Case("basis, fashion, 20 epochs", fashion, lineups.BASIS, _epochs(20))
+    yield Case("SVC, fashion", fashion, lineups.SVC, Job({"C": 10}, FIT))
+    yield Case(
+        "SVC, 500,000 × 54", partial(clusters, 500_000, 10_000, 54), lineups.SVC, Job({}, FIT)
+    )
+
+
+SUITES = {
+    suite.__name__.replace("_", "-"): suite
+    for suite in (
+        *(svc, svc_generated, svc_linear, svc_stack, knn, knn_narrow, knn_other),
+        *(basis, basis_defaults, basis_predict, basis_pure),
+        *(tuning, small, first_calls, sparse, memory, published, scaling, accelerator),
+    )
+}
+# Too slow to be worth running, unasked, without a GPU.
+GPU_SUITES = ("scaling", "accelerator")
