@@ -33,6 +33,10 @@ class Monitor:
     def out_of_time(self) -> bool:
         return time.monotonic() >= self._deadline
 
+    def cancel(self) -> None:
+        """End the chunks of every thread."""
+        self._deadline = -math.inf
+
     def chunks(self, first: int = 1) -> Iterator[int]:
         """Yield how many steps to run next, at least once and then until time is up.
 

@@ -29,6 +29,10 @@ def bucket(n: int, smallest: int = 1) -> int:
     return round_up(max(n, smallest), ceiling // (2 * BUCKETS_PER_DOUBLING))
 
 
+def dense(X: Rows) -> Rows:
+    return X.toarray() if hasattr(X, "toarray") else X
+
+
 def pad_rows(rows: Any, size: int, fill: float = 0) -> Any:
     """Extend a NumPy or JAX array to ``size`` rows; it is returned as it is if it has them."""
     if len(rows) == size:
@@ -56,15 +60,15 @@ def map_tiles(function: Callable[[Any], Any], rows: Any, tile: int) -> Any:
 
 
 def stream_rows(function: Callable[[Any], Any], X: Rows, batch: int, smallest: int = 8) -> Any:
-    """Feed dense ``X`` from the host to a row-wise ``function``, and join its results in NumPy.
+    """Feed ``X`` in dense batches to a row-wise ``function``, and join its results in NumPy.
 
     Batches have ``batch`` rows or a smaller power of two, so few shapes are ever compiled.
     """
     pieces: list[Any] = []
-    for start in range(0, len(X), batch):
-        rows = X[start : start + batch]
+    for start in range(0, X.shape[0], batch):
+        rows = dense(X[start : start + batch])
         pieces.append(function(pad_rows(rows, min(batch, power_of_two(max(len(rows), smallest))))))
         # Waiting for the batch before overlaps host and device, and bounds what is in flight.
         if len(pieces) > 1:
             pieces[-2] = jax.tree.map(np.asarray, pieces[-2])
-    return jax.tree.map(lambda *parts: np.concatenate(parts)[: len(X)], *pieces)
+    return jax.tree.map(lambda *parts: np.concatenate(parts)[: X.shape[0]], *pieces)

@@ -1,0 +1,310 @@
+"""The SVC estimator."""
+
+import warnings
+from numbers import Integral, Real
+from typing import Any, Self
+
+import numpy as np
+from scipy import sparse
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.utils._param_validation import Interval, StrOptions
+from sklearn.utils.validation import check_is_fitted
+
+from jaxclf import kernels
+from jaxclf._devices import working_on
+from jaxclf._monitor import Monitor
+from jaxclf._sharding import mesh_for
+from jaxclf._status import Status
+from jaxclf._tiling import dense
+from jaxclf._types import Rows
+from jaxclf.estimators._arrays import answers_in_kind
+from jaxclf.estimators._base import (
+    CLASS_WEIGHT_CONSTRAINT,
+    Classifier,
+    check_weights,
+    class_multipliers,
+    fitting,
+    require_two_classes,
+)
+from jaxclf.svc._gamma import scale_gamma
+from jaxclf.svc._host import AnyKernel
+from jaxclf.svc._one_vs_one import Fit, Machine, Trainer, normals, spread
+from jaxclf.svc._predictor import Predictor, class_scores, pair_values
+from jaxclf.svc._rounds import Stopping
+from jaxclf.svc._sources import Limits
+
+_SCALE = "Scale the features (for example with StandardScaler)"
+_ERRORS = {
+    Status.NOT_SEPARABLE: "The classes cannot be separated by a hard margin. Use a finite C.",
+    Status.DIVERGED: f"Kernel values overflow float64. {_SCALE}, or lower gamma, degree or C.",
+}
+_ADVICE = {
+    Status.STEP_LIMIT: "max_iter ran out. Raise it, or scale the features.",
+    Status.TIME_LIMIT: "max_time ran out. Raise it, or fit again with warm_start=True.",
+    Status.PRECISION_LIMIT: f"Rounding in float64 hides the rest. {_SCALE}, lower C or raise tol.",
+    Status.STALLED: f"Progress had all but stopped. {_SCALE}, lower C or raise tol.",
+}
+
+
+class SVC(Classifier):
+    """A kernel support vector classifier, one-vs-one, with scikit-learn's parameters.
+
+    Unless it warns, the optimality conditions hold to ``tol`` in float64.
+
+    Parameters
+    ----------
+    C : float, default=1.0
+        The cost of a margin error; ``inf`` is the hard margin.
+    kernel : {"linear", "poly", "rbf", "sigmoid", "precomputed"} or callable, default="rbf"
+        A callable maps two sets of rows to their matrix. One from `jaxclf.kernels` runs on the
+        device, and may have a gamma for each feature.
+    degree : int, default=3
+    gamma : {"scale", "auto"} or float, default="scale"
+        "scale" is 1 / (features × variance of X), with rows counted by ``sample_weight``.
+    coef0 : float, default=0.0
+    shrinking : bool, default=True
+        Whether to solve a shortlist of rows before updating the others.
+    probability : False
+        For probabilities, use ``CalibratedClassifierCV(SVC(), ensemble=False)``.
+    tol : float, default=1e-3
+        The largest violation of the optimality conditions that counts as converged.
+    cache_size : float, default=200
+        Megabytes for stored kernel values.
+    class_weight : dict, "balanced" or None, default=None
+    verbose : bool, default=False
+        Whether to show a progress bar.
+    max_iter : int, default=-1
+        Gradient steps for each pair of classes; -1 is until converged or stalled.
+    decision_function_shape : {"ovr", "ovo"}, default="ovr"
+    break_ties : bool, default=False
+        Whether tied votes are settled by the decision values, not for the lowest class.
+    random_state : ignored
+        The solver draws no random numbers.
+    warm_start : bool, default=False
+        Whether to start from the last fit, if that had as many rows and the same classes.
+    max_time : float or None, default=None
+        Seconds after which the fit ends with a warning.
+    device : str, jax.Device, list or None, default=None
+
+    Attributes
+    ----------
+    classes_, class_weight_, support_, support_vectors_, n_support_, dual_coef_, intercept_, coef_,
+    n_iter_, fit_status_, shape_fit_
+        As in scikit-learn.
+    violation_, dual_objective_ : ndarray
+        One for each pair of classes.
+    """
+
+    _parameter_constraints = {
+        **Classifier._parameter_constraints,
+        "C": [Interval(Real, 0, np.inf, closed="right")],
+        "kernel": [StrOptions({"linear", "poly", "rbf", "sigmoid", "precomputed"}), callable],
+        "degree": [Interval(Integral, 0, None, closed="left")],
+        "gamma": [StrOptions({"scale", "auto"}), Interval(Real, 0, None, closed="left")],
+        "coef0": [Interval(Real, None, None, closed="neither")],
+        "shrinking": ["boolean"],
+        "probability": ["boolean", StrOptions({"deprecated"})],
+        "tol": [Interval(Real, 0, None, closed="neither")],
+        "cache_size": [Interval(Real, 0, None, closed="neither")],
+        "class_weight": CLASS_WEIGHT_CONSTRAINT,
+        "verbose": ["verbose"],
+        "max_iter": [Interval(Integral, -1, None, closed="left")],
+        "decision_function_shape": [StrOptions({"ovr", "ovo"})],
+        "break_ties": ["boolean"],
+        "random_state": ["random_state"],
+        "warm_start": ["boolean"],
+        "max_time": [Interval(Real, 0, None, closed="neither"), None],
+    }
+
+    def __init__(
+        self,
+        *,
+        C: float = 1.0,
+        kernel: Any = "rbf",
+        degree: int = 3,
+        gamma: float | str = "scale",
+        coef0: float = 0.0,
+        shrinking: bool = True,
+        probability: bool = False,
+        tol: float = 1e-3,
+        cache_size: float = 200,
+        class_weight: Any = None,
+        verbose: bool = False,
+        max_iter: int = -1,
+        decision_function_shape: str = "ovr",
+        break_ties: bool = False,
+        random_state: Any = None,
+        warm_start: bool = False,
+        max_time: float | None = None,
+        device: Any = None,
+    ):
+        self.C = C
+        self.kernel = kernel
+        self.degree = degree
+        self.gamma = gamma
+        self.coef0 = coef0
+        self.shrinking = shrinking
+        self.probability = probability
+        self.tol = tol
+        self.cache_size = cache_size
+        self.class_weight = class_weight
+        self.verbose = verbose
+        self.max_iter = max_iter
+        self.decision_function_shape = decision_function_shape
+        self.break_ties = break_ties
+        self.random_state = random_state
+        self.warm_start = warm_start
+        self.max_time = max_time
+        self.device = device
+
+    @fitting
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Fit every pair of classes. A row's cost is C × its weight × its class's weight."""
+        with self._monitor() as monitor:
+            X, y = self._check_training(X, y, **self._input_options(X))
+            classes, codes = np.unique(y, return_inverse=True)
+            start = self._start(classes, X.shape[0])
+            self.classes_ = classes
+            weights = check_weights(sample_weight, X)
+            costs = self._prepare(X, codes, weights)
+            trainer = self._trainer(X, codes, costs > 0)
+            self._adopt(*trainer.fit([costs], [start], self._stopping(monitor)))
+        return self
+
+    @answers_in_kind
+    def decision_function(self, X: Any) -> np.ndarray:
+        """One value for two classes; else a score for each class, or with "ovo" for each pair."""
+        return self._decision_values(self._check_queries(X, **self._input_options(X)))
+
+    @answers_in_kind
+    def predict(self, X: Any) -> np.ndarray:
+        """The class that wins the most pairs."""
+        X = self._check_queries(X, **self._input_options(X))
+        if self.break_ties and self.decision_function_shape == "ovo":
+            raise ValueError("break_ties must be False when decision_function_shape is 'ovo'.")
+        if self.break_ties and len(self.classes_) > 2:
+            return self.classes_[self._decision_values(X).argmax(1)]
+        with working_on(self.device):
+            return self.classes_[self._predictor().winners(X)]
+
+    @property
+    def coef_(self) -> Rows:
+        """The linear kernel's w for each pair."""
+        check_is_fitted(self)
+        if not isinstance(self._kernel(), kernels.Linear):
+            raise AttributeError("coef_ is only available when using a linear kernel")
+        coef = self._sign * normals(self._machine())
+        coef.flags.writeable = False
+        return self._like_vectors(coef)
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.pairwise = self.kernel == "precomputed"
+        tags.input_tags.sparse = self.kernel != "precomputed"
+        return tags
+
+    def _input_options(self, X: Any) -> dict[str, Any]:
+        if self.kernel == "precomputed":
+            return {}
+        if callable(self.kernel) and not isinstance(self.kernel, kernels.Kernel):
+            # A caller's kernel may compare texts or other objects.
+            return {"accept_sparse": "csr", "dtype": None, "ensure_2d": np.ndim(X) != 1}
+        return {"accept_sparse": "csr"}
+
+    def _monitor(self) -> Monitor:
+        return Monitor(type(self).__name__, verbose=bool(self.verbose), max_time=self.max_time)
+
+    def _stopping(self, monitor: Monitor) -> Stopping:
+        return Stopping(float(self.tol), None if self.max_iter < 0 else self.max_iter, monitor)
+
+    def _start(self, classes: np.ndarray, n_rows: int) -> np.ndarray | None:
+        if not (self.warm_start and hasattr(self, "support_")):
+            return None
+        same = self.shape_fit_[0] == n_rows and np.array_equal(self.classes_, classes)
+        return spread(self._machine(), n_rows) if same else None
+
+    def _prepare(self, X: Rows, codes: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        """Settle what depends on the data but not on the solver, and return each row's cost."""
+        if self.probability and self.probability != "deprecated":
+            raise ValueError(
+                "probability=True is not offered. For probabilities, use "
+                "sklearn.calibration.CalibratedClassifierCV(SVC(), ensemble=False)."
+            )
+        if self.kernel == "precomputed" and X.shape[0] != X.shape[1]:
+            raise ValueError(f"Precomputed matrix must be a square matrix; got shape {X.shape}.")
+        self.shape_fit_ = X.shape
+        self.class_weight_ = class_multipliers(self.class_weight, self.classes_, codes, weights)
+        self._gamma = self._resolve_gamma(X, weights)
+        weights = weights * self.class_weight_[codes]
+        require_two_classes(codes, weights)
+        return np.multiply(weights, self.C, out=weights, where=weights > 0)
+
+    def _resolve_gamma(self, X: Rows, weights: np.ndarray) -> float:
+        if isinstance(self.kernel, kernels.Kernel):
+            self.kernel(np.zeros((1, X.shape[1])), np.zeros((1, X.shape[1])))  # checks it
+        if self.kernel not in ("rbf", "poly", "sigmoid"):
+            return 0.0
+        if self.gamma == "scale":
+            return scale_gamma(X, weights)
+        return 1 / X.shape[1] if self.gamma == "auto" else float(self.gamma)
+
+    def _kernel(self) -> AnyKernel:
+        named = {
+            "linear": kernels.Linear(),
+            "poly": kernels.Polynomial(self._gamma, float(self.coef0), int(self.degree)),
+            "rbf": kernels.RBF(self._gamma),
+            "sigmoid": kernels.Sigmoid(self._gamma, float(self.coef0)),
+        }
+        return named.get(self.kernel, self.kernel) if isinstance(self.kernel, str) else self.kernel
+
+    def _trainer(self, X: Rows, codes: np.ndarray, used: np.ndarray) -> Trainer:
+        limits = Limits(self.cache_size * 2**20, bool(self.shrinking))
+        return Trainer(X, codes, len(self.classes_), used, self._kernel(), limits, self.device)
+
+    def _adopt(self, fit: Fit) -> None:
+        for status, message in _ERRORS.items():
+            if status in fit.statuses:
+                raise ValueError(message)
+        machine = fit.machine
+        self.support_, self.n_support_ = machine.support, machine.n_support
+        self.support_vectors_ = machine.vectors
+        self.dual_coef_ = self._like_vectors(self._sign * machine.coefficients)
+        self.intercept_ = self._sign * machine.intercepts
+        self.violation_, self.dual_objective_ = fit.violations, fit.objectives
+        self.n_iter_ = fit.steps.astype(np.int32)
+        failed = fit.statuses != Status.CONVERGED
+        self.fit_status_ = int(failed.any())
+        if failed.any():
+            worst = np.where(failed, fit.violations, -1).argmax()
+            warnings.warn(
+                f"SVC did not converge for {failed.sum()} of {len(failed)} class pairs: the "
+                f"violation reached is {fit.violations[worst]:.3g}, for tol={self.tol:g}. "
+                + _ADVICE[Status(fit.statuses[worst])],
+                ConvergenceWarning,
+                stacklevel=4,
+            )
+
+    @property
+    def _sign(self) -> int:
+        """With two classes, scikit-learn turns LIBSVM's signs so that the second is positive."""
+        return -1 if len(self.classes_) == 2 else 1
+
+    def _like_vectors(self, values: np.ndarray) -> Rows:
+        vectors = self.support_vectors_
+        return type(vectors)(values) if sparse.issparse(vectors) else values
+
+    def _machine(self) -> Machine:
+        signed = (self._sign * values for values in (dense(self.dual_coef_), self.intercept_))
+        return Machine(self.support_, self.support_vectors_, self.n_support_, *signed)
+
+    def _predictor(self) -> Predictor:
+        return self._on_device(
+            lambda: Predictor(self._machine(), self._kernel(), mesh_for(self.device))
+        )
+
+    def _decision_values(self, X: Rows) -> np.ndarray:
+        two = len(self.classes_) == 2
+        summary = pair_values if two or self.decision_function_shape == "ovo" else class_scores
+        with working_on(self.device):
+            values = self._predictor().summarise(X, summary)
+        return -values[:, 0] if two else values

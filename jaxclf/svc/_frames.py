@@ -1,0 +1,68 @@
+"""Move and scale points so that their kernel values lose as few digits as possible."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.sharding import Mesh
+
+from jaxclf._pytrees import pytree
+from jaxclf._sharding import place_rows
+from jaxclf._tuning.svc import DIRECT_DIFFERENCE_NORM
+from jaxclf.kernels import RBF, Kernel, Linear
+from jaxclf.svc._operators import Computed
+
+
+@pytree
+class DirectRBF(RBF):
+    """The RBF kernel from differences: slow, but in float64 exact however far apart points lie."""
+
+    def between(self, A: Array, a_norms: Array, B: Array, b_norms: Array) -> Array:
+        return jnp.exp(-self.norms(A[:, None] - B))
+
+    def error_scale(self, norms: Any, largest_norm: Any) -> Any:
+        return np.full_like(norms, 2)
+
+
+def can_centre(kernel: Kernel) -> bool:
+    """Whether moving all rows alike leaves α as it is. For `Linear`, that is because Σβ = 0."""
+    return kernel.shift_invariant or isinstance(kernel, Linear)
+
+
+class Frame(NamedTuple):
+    """``kernel`` on (rows - origin) × stretch stands in for the caller's kernel on the rows."""
+
+    kernel: Kernel
+    origin: np.ndarray
+    stretch: np.ndarray
+
+    @jax.jit
+    def place(self, X: Array) -> Computed:
+        X = (X.astype(jnp.float64) - self.origin) * self.stretch
+        return Computed(X, self.kernel.norms(X), self.kernel)
+
+
+def framed(X: np.ndarray, kernel: Kernel, mesh: Mesh | None = None) -> tuple[Frame, Computed]:
+    """A good frame for ``X``, and ``X`` in it, on the device in float64."""
+    nowhere = np.zeros(X.shape[1])
+    origin = X.mean(0, dtype=np.float64) if can_centre(kernel) else nowhere
+    # With gamma inside the rows, they are of a size that float32 can hold.
+    frame = Frame(_with_unit_gamma(kernel), origin, np.sqrt(nowhere + kernel.gamma))
+    rows = place_rows(X, mesh)
+    points = frame.place(rows)
+    if isinstance(kernel, RBF) and not np.asarray(points.norms).max() <= DIRECT_DIFFERENCE_NORM:
+        frame = Frame(DirectRBF(kernel.gamma), nowhere, nowhere + 1)
+        points = frame.place(rows)
+    return frame, points
+
+
+def repeat_rows(X: np.ndarray, size: int) -> np.ndarray:
+    """Pad with rows of ``X`` itself: zeros could lie far from the data, and spoil its frame."""
+    return X[np.arange(size) % len(X)]
+
+
+def _with_unit_gamma(kernel: Any) -> Kernel:
+    return kernel if isinstance(kernel, Linear) else dataclasses.replace(kernel, gamma=1.0)

@@ -1,0 +1,93 @@
+"""Derivatives of the solution, by the implicit function theorem.
+
+While no row changes between free and bound, bound rows follow their bounds, and free rows move so
+that their gradients stay equal and Σβ stays 0. That is one linear system on the free rows.
+"""
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.scipy.sparse.linalg import cg
+
+from jaxclf._tiling import map_tiles
+from jaxclf._tuning import svc as tuning
+from jaxclf.svc import _optimality as optimality
+from jaxclf.svc._exact_steps import centre, face_inverse
+from jaxclf.svc._operators import Computed, largest
+
+# In epsilons. It keeps the system solvable when free rows repeat.
+_RIDGE = 16.0
+_MOST_ITERATIONS = 1000
+
+
+def expansion(queries: Computed, points: Computed, beta: Array) -> Array:
+    """Σ β k(point, query) for each query, in tiles. Unlike ``matvec``, it has derivatives."""
+
+    def on_tile(tile: tuple[Array, Array]) -> Array:
+        return (Computed(*tile, queries.kernel).against(points) * beta).sum(1)
+
+    return map_tiles(on_tile, (queries.X, queries.norms), tuning.expansion_tile(len(beta)))
+
+
+@jax.custom_jvp
+def attach(
+    points: Computed, lower: Array, upper: Array, beta: Array, gradient: Array
+) -> tuple[Array, Array]:
+    """β and its intercept, as functions of the points and bounds that β is optimal for."""
+    return beta, optimality.intercept(beta, gradient, lower, upper)
+
+
+@attach.defjvp
+def _attach_jvp(primals: tuple, tangents: tuple) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
+    points, lower, upper, beta, gradient = primals
+    d_points, d_lower, d_upper, _, _ = tangents
+    free = optimality.is_free(beta, lower, upper)
+
+    def times_kernel(vector: Array) -> Array:
+        return expansion(points, points, vector)
+
+    d_beta = jnp.where(free, 0, jnp.where(beta < 0, d_lower, jnp.where(beta > 0, d_upper, 0)))
+    d_beta -= jnp.where(free, d_beta.sum() / jnp.maximum(free.sum(dtype=beta.dtype), 1), 0)
+    d_gradient = jax.jvp(lambda p, b: expansion(p, p, b), (points, beta), (d_points, d_beta))[1]
+    correction = -_solve_free(points, free, d_gradient)
+    intercept, d_intercept = jax.jvp(
+        lambda gradient: optimality.intercept(beta, gradient, lower, upper),
+        (gradient,),
+        (d_gradient + times_kernel(correction),),
+    )
+    return (beta, intercept), (d_beta + correction, d_intercept)
+
+
+def _solve_free(points: Computed, free: Array, target: Array) -> Array:
+    """The v on the free rows, with Σv = 0, whose Kv equals ``target`` there up to a constant.
+
+    Conjugate gradients, preconditioned by a block of free rows: one step, if they all fit in it.
+    """
+    n_rows = len(free)
+    plan = tuning.plan(*points.X.shape)
+    epsilon = float(jnp.finfo(target.dtype).eps)
+    rows = largest(free, min(n_rows, tuning.PRECONDITIONER_BLOCK))
+    block = points.block(rows, rows)
+    size = jnp.abs(block.diagonal()).max() + jnp.finfo(block.dtype).tiny ** 0.5
+    ridge = _RIDGE * len(rows) ** 0.5
+    block_inverse = face_inverse(block, free[rows], ridge)
+
+    def system(vector: Array) -> Array:
+        vector = centre(vector, free)
+        product = points.matvec(jnp.arange(n_rows), vector, plan.tile)
+        return centre(product, free) + _RIDGE * epsilon * size * vector
+
+    def precondition(vector: Array) -> Array:
+        vector = centre(vector, free)
+        inside = block_inverse(vector[rows])
+        rest = (vector / size).at[rows].set(0)
+        guess = rest.at[rows].set(
+            jnp.where(jnp.isfinite(inside).all(), inside, vector[rows] / size)
+        )
+        return centre(guess, free)
+
+    def solve(_: object, vector: Array) -> Array:
+        vector = centre(vector, free)
+        return cg(system, vector, M=precondition, tol=epsilon**0.7, maxiter=_MOST_ITERATIONS)[0]
+
+    return lax.custom_linear_solve(system, centre(target, free), solve, symmetric=True)

@@ -1,0 +1,70 @@
+"""The dual's optimality conditions, for NumPy or JAX vectors or batches of them.
+
+The variables are β = y ⊙ α, so the dual is ½ βᵀKβ - yᵀβ over ``lower ≤ β ≤ upper`` and Σβ = 0, and
+its gradient is Kβ - y. A row whose bounds are equal is masked: it takes no part in anything.
+"""
+
+from typing import Any
+
+
+def bounds(y: Any, C: Any) -> tuple[Any, Any]:
+    xp = y.__array_namespace__()
+    return xp.where(y < 0, -C, 0), xp.where(y > 0, C, 0)
+
+
+def is_free(beta: Any, lower: Any, upper: Any) -> Any:
+    return (beta > lower) & (beta < upper)
+
+
+def extremes(beta: Any, gradient: Any, lower: Any, upper: Any) -> tuple[Any, Any]:
+    """The largest gradient among β that may fall, and the smallest among β that may rise."""
+    xp = gradient.__array_namespace__()
+    return (
+        xp.where(beta > lower, gradient, -xp.inf).max(-1),
+        xp.where(beta < upper, gradient, xp.inf).min(-1),
+    )
+
+
+def violation(beta: Any, gradient: Any, lower: Any, upper: Any) -> Any:
+    """How far β is from optimal; at the optimum it is zero or less."""
+    falling, rising = extremes(beta, gradient, lower, upper)
+    return falling - rising
+
+
+def midpoint(beta: Any, gradient: Any, lower: Any, upper: Any) -> Any:
+    """The middle of the two extremes, or the only one there is."""
+    xp = gradient.__array_namespace__()
+    ends = xp.stack(extremes(beta, gradient, lower, upper))
+    present = ~xp.isinf(ends)
+    return xp.where(present, ends, 0).sum(0) / xp.maximum(present.astype(ends.dtype).sum(0), 1)
+
+
+def intercept(beta: Any, gradient: Any, lower: Any, upper: Any) -> Any:
+    """The mean over free rows, or the middle of the feasible interval if none is free."""
+    xp = gradient.__array_namespace__()
+    free = is_free(beta, lower, upper)
+    count = free.astype(gradient.dtype).sum(-1)
+    mean = xp.where(free, gradient, 0).sum(-1) / xp.maximum(count, 1)
+    return -xp.where(count > 0, mean, midpoint(beta, gradient, lower, upper))
+
+
+def balance(beta: Any, lower: Any, upper: Any) -> Any:
+    """Make β feasible by clipping, then shrinking the heavier class: its free rows if they suffice.
+
+    Unlike a projection, this leaves zeros at zero, so it adds no support vectors.
+    """
+    xp = beta.__array_namespace__()
+    beta = xp.clip(beta, lower, upper)
+    excess = beta.sum(-1, keepdims=True)
+    heavy = xp.maximum(beta * xp.sign(excess), 0)
+    free = xp.where(is_free(beta, lower, upper), heavy, 0)
+    # An excess that is only the rounding of the sum must not lift rows off their bounds.
+    real = abs(excess) > 4 * xp.finfo(beta.dtype).eps * heavy.sum(-1, keepdims=True)
+    share = xp.where(free.sum(-1, keepdims=True) > abs(excess), free, xp.where(real, heavy, 0))
+    total = share.sum(-1, keepdims=True)
+    return xp.clip(beta - share * (excess / xp.where(total > 0, total, 1)), lower, upper)
+
+
+def separates(found_violation: Any) -> Any:
+    """Whether a hard-margin β puts every row on its right side: the two margins are 2 apart."""
+    return found_violation < 2

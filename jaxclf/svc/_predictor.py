@@ -1,0 +1,186 @@
+"""Decision values and votes of a one-vs-one machine.
+
+Each support vector's kernel value is computed once. It goes into a (K, K) table of its class's sums
+against every other class, and that table plus its transpose holds every pair's decision value.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.sharding import Mesh
+from scipy import sparse
+
+from jaxclf._products import matmul
+from jaxclf._sharding import map_shards, place_rows
+from jaxclf._tiling import dense, power_of_two, round_up, stream_rows
+from jaxclf._tuning import svc as tuning
+from jaxclf._types import Rows
+from jaxclf.kernels import Kernel, Linear
+from jaxclf.svc._frames import DirectRBF, Frame, framed
+from jaxclf.svc._host import AnyKernel, kernel_values, on_device
+from jaxclf.svc._one_vs_one import Machine, by_opponent, class_slices, normals
+from jaxclf.svc._operators import Computed
+
+Summary = Callable[[Any], Any]
+"""Reduces (queries, K, K) decision values, each in favour of its pair's lower class."""
+
+
+def pair_values(table: Any) -> Any:
+    return table[:, *np.triu_indices(table.shape[1], 1)]
+
+
+def _votes(table: Any) -> Any:
+    row, column = np.indices(table.shape[1:])
+    return (((table > 0) == (row < column)) & (row != column)).sum(2)
+
+
+def winner(table: Any) -> Any:
+    """LIBSVM's vote, in which a tie goes to the lowest class."""
+    return _votes(table).argmax(1)
+
+
+def class_scores(table: Any) -> Any:
+    """Votes, plus the summed decision values squeezed into (-1/3, 1/3) to settle ties."""
+    row, column = np.indices(table.shape[1:])
+    confidence = (table * np.sign(column - row)).sum(2)
+    return _votes(table) + confidence / (3 * (abs(confidence) + 1))
+
+
+class _Tiles(NamedTuple):
+    """Support vectors in tiles that each hold one class."""
+
+    X: Array
+    norms: Array
+    coefficients: Array
+    owner: Array  # the class, or -1 for the padding tiles at the end of each shard
+
+
+class _Expansion(NamedTuple):
+    frame: Frame
+    tiles: _Tiles
+    intercepts: np.ndarray
+    masses: np.ndarray  # Σ|β| of each pair
+
+
+class Predictor:
+    def __init__(self, machine: Machine, kernel: AnyKernel, mesh: Mesh | None):
+        self._machine, self._kernel = machine, kernel
+        n_classes = len(machine.n_support)
+        self._pairs = np.zeros((n_classes, n_classes), np.int32)
+        self._pairs[np.triu_indices(n_classes, 1)] = np.arange(len(machine.intercepts))
+        self._pairs += self._pairs.T
+        self._batch = tuning.query_batch(n_classes)
+        self._coefficients = by_opponent(machine)
+        self._normals = normals(machine).T.copy() if isinstance(kernel, Linear) else None
+        self._expansion = None
+        tiled = self._normals is None and len(machine.support) > 0
+        if tiled and isinstance(kernel, Kernel) and on_device(machine.vectors, kernel):
+            self._expansion = self._expand(kernel, mesh)
+
+    def summarise(self, X: Rows, summary: Summary) -> np.ndarray:
+        """A summary of the float64 decision values."""
+        result, sound = self._stream(X, summary, np.dtype(np.float64))
+        if not sound.all():
+            raise ValueError(
+                f"The kernel overflows float64 for row {sound.argmin()} of X. Scale the features."
+            )
+        return result
+
+    def winners(self, X: Rows) -> np.ndarray:
+        """The same as summarising by `winner`, in float32 wherever that cannot change a vote."""
+        work = float(X.shape[0]) * len(self._machine.support)
+        work *= X.shape[-1] + tuning.FEATURES_PER_EXPONENTIAL
+        if (
+            self._expansion is None
+            or isinstance(self._expansion.frame.kernel, DirectRBF)
+            or work < tuning.FLOAT32_PREDICTION_WORK
+        ):
+            return self.summarise(X, winner)
+        result, sound = self._stream(X, winner, np.dtype(np.float32))
+        if not sound.all():
+            doubtful = np.flatnonzero(~sound)
+            result[doubtful] = self.summarise(X[doubtful], winner)
+        return result
+
+    def _stream(self, X: Rows, summary: Summary, dtype: np.dtype) -> tuple[np.ndarray, np.ndarray]:
+        if self._expansion is None:
+            size = min(self._batch, max(tuning.HOST_TILE // (len(self._coefficients) + 1), 1))
+            size = self._batch if self._normals is not None else size
+            with np.errstate(over="ignore", invalid="ignore"):
+                tables = (self._table(X[i : i + size]) for i in range(0, X.shape[0], size))
+                pieces = [(summary(t), np.isfinite(t).all((1, 2))) for t in tables]
+            return jax.tree.map(lambda *parts: np.concatenate(parts), *pieces)
+        on_batch = functools.partial(_summarise, self._expansion, summary=summary, dtype=dtype)
+        return stream_rows(on_batch, X, self._batch, smallest=32)
+
+    def _table(self, X: Rows) -> np.ndarray:
+        """Decision values without tiles: from w, or from kernel values that the host computes."""
+        machine = self._machine
+        if self._normals is not None:
+            return (np.asarray(X @ self._normals) + machine.intercepts)[:, self._pairs]
+        X = X if sparse.issparse(X) else np.asarray(X)
+        if isinstance(self._kernel, str) or not len(machine.support):
+            values = X[:, machine.support]
+        else:
+            values = kernel_values(self._kernel, X, machine.vectors)
+        sums = np.stack([values[:, c] @ self._coefficients[c] for c in class_slices(machine)], 1)
+        return sums + sums.transpose(0, 2, 1) + machine.intercepts[self._pairs]
+
+    def _expand(self, kernel: Kernel, mesh: Mesh | None) -> _Expansion:
+        machine, n_shards = self._machine, mesh.size if mesh else 1
+        size = tuning.vector_tile(len(machine.support), len(machine.n_support))
+        spans = [
+            (owner, start, min(start + size, part.stop))
+            for owner, part in enumerate(class_slices(machine))
+            for start in range(part.start, part.stop, size)
+        ]
+        n_tiles = round_up(max(power_of_two(len(spans)), 32), n_shards)
+        spans += [(-1, 0, 0)] * (n_tiles - len(spans))
+        # Dealt out like cards, so that every device gets as many real tiles.
+        dealt = np.array(spans).reshape(-1, n_shards, 3).transpose(2, 1, 0).reshape(3, -1)
+        owner, start, stop = dealt
+        slots = start[:, None] + np.arange(size)
+        real = slots < stop[:, None]
+        slots %= len(machine.support)
+        frame, points = framed(dense(machine.vectors)[slots.ravel()], kernel, mesh)
+        coefficients = np.where(real[..., None], self._coefficients[slots], 0)
+        tiles = _Tiles(points.X, points.norms, *place_rows((coefficients, owner), mesh))
+        masses = np.stack([np.abs(self._coefficients[c]).sum(0) for c in class_slices(machine)])
+        return _Expansion(frame, tiles, machine.intercepts[self._pairs], masses + masses.T)
+
+
+@functools.partial(jax.jit, static_argnames=["summary", "dtype"])
+def _summarise(
+    expansion: _Expansion, X: Array, summary: Summary, dtype: np.dtype
+) -> tuple[Array, Array]:
+    """The summary, and whether each query's is sound: finite, or in float32 sure of every sign."""
+    frame, tiles, intercepts, masses = expansion
+    n_classes = len(intercepts)
+
+    def class_sums(_: Array, tiles: _Tiles, queries: Computed) -> Array:
+        size = tiles.coefficients.shape[1]
+
+        def add_tile(i: Array, sums: Array) -> Array:
+            X, norms = (lax.dynamic_slice_in_dim(v, i * size, size) for v in tiles[:2])
+            values = queries.against(Computed(X, norms, queries.kernel).astype(dtype))
+            total = sums[tiles.owner[i]] + matmul(values, tiles.coefficients[i].astype(dtype))
+            return lax.dynamic_update_index_in_dim(sums, total, tiles.owner[i], 0)
+
+        empty = jnp.zeros((n_classes, len(queries.X), n_classes), dtype)
+        return lax.fori_loop(0, (tiles.owner >= 0).sum(), add_tile, empty)
+
+    queries = frame.place(X)
+    sums = map_shards(class_sums, tiles, queries.astype(dtype)).sum(0)
+    table = sums.transpose(1, 0, 2) + sums.transpose(1, 2, 0) + intercepts.astype(dtype)
+    sound = jnp.isfinite(table)
+    if dtype == np.float32:
+        scale = frame.kernel.error_scale(queries.norms, tiles.norms.max())[:, None, None]
+        limits = np.finfo(dtype)
+        error = 2 * limits.eps * (scale * masses + jnp.abs(intercepts)) + limits.tiny * (1 + masses)
+        sound &= (jnp.abs(table) > error) | np.eye(n_classes, dtype=bool)
+    return summary(table), sound.all((1, 2))

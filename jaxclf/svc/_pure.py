@@ -1,0 +1,151 @@
+"""The SVC's pure functions."""
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxclf._checks import Faults, as_matrix, as_vector, as_weights, checked, finite, signed_labels
+from jaxclf._products import matmul
+from jaxclf._pytrees import pytree
+from jaxclf._sharding import map_shards
+from jaxclf._tuning import svc as tuning
+from jaxclf._types import Numeric
+from jaxclf.kernels import Kernel, Linear
+from jaxclf.svc import _certified, _implicit
+from jaxclf.svc._frames import can_centre
+from jaxclf.svc._operators import Computed
+from jaxclf.svc._optimality import bounds
+
+
+@pytree
+class Model:
+    """A fitted two-class SVC. It keeps every row, since shapes cannot depend on values."""
+
+    alpha: Array
+    intercept: Array
+    violation: Array
+    status: Array
+    steps: Array
+    """Gradient steps taken."""
+    X: Array
+    y: Array
+    kernel: Kernel
+
+
+@checked()
+def dual_objective(alpha: Numeric, X: Numeric, y: Numeric, kernel: Kernel) -> tuple[Array, Faults]:
+    """½ Σᵢⱼ αᵢαⱼyᵢyⱼ k(xᵢ, xⱼ) - Σᵢ αᵢ, for labels ±1."""
+    X, y, faults = _check_data(X, y, kernel)
+    alpha = as_vector("alpha", alpha, len(X)).astype(X.dtype)
+    products = _expansion(X, X, alpha * y, kernel)
+    return matmul(alpha * y, products) / 2 - alpha.sum(), faults | finite("alpha", alpha)
+
+
+@checked()
+def fit(
+    X: Numeric,
+    y: Numeric,
+    *,
+    kernel: Kernel,
+    C: Numeric = 1.0,
+    sample_weight: Numeric | None = None,
+    tol: Numeric = 1e-3,
+    alpha0: Numeric | None = None,
+) -> tuple[Model, Faults]:
+    """Minimise `dual_objective` over 0 ≤ α ≤ C × weight and Σαy = 0, for labels ±1.
+
+    ``C=inf`` is the hard margin. A row of weight 0 takes no part, so weights can mask folds or
+    padding. ``alpha0`` is a start, which need not be feasible. Check ``model.status``.
+
+    The model can be differentiated in ``X``, ``C``, ``sample_weight`` and the kernel's parameters.
+    """
+    X, y, faults = _check_data(X, y, kernel)
+    weights, weight_faults = as_weights(sample_weight, X)
+    C, tol = _as_number("C", C, X), _as_number("tol", tol, X)
+    start = jnp.zeros_like(y) if alpha0 is None else as_vector("alpha0", alpha0, len(X))
+    used = weights > 0
+    faults |= weight_faults | finite("alpha0", start)
+    faults |= {
+        "C must be positive.": ~(C > 0),
+        "tol must be positive.": ~(tol > 0),
+        "Two classes are needed, but the rows with weight hold only one class.": ~(
+            (used & (y > 0)).any() & (used & (y < 0)).any()
+        ),
+    }
+    invalid = jnp.stack(list(faults.values())).any()
+
+    # Written so that no derivative meets inf × 0.
+    hard = jnp.isinf(C)
+    lower, upper = bounds(y, jnp.where(hard & used, jnp.inf, jnp.where(hard, 0, C) * weights))
+    origin = _origin(X, used) if can_centre(kernel) else jnp.zeros_like(X[0])
+    points = _points(jnp.where(used[:, None], X - origin, 0), kernel)
+    problem = lax.stop_gradient((points, y, lower, upper, start.astype(X.dtype) * y, tol))
+    limit = jnp.where(invalid, 0, min(tuning.stall_steps(len(X)), 2**31 - 1)).astype(jnp.int32)
+    result = _certified.solve(*problem, limit)
+
+    beta, intercept = _implicit.attach(points, lower, upper, result.beta, result.gradient)
+    if isinstance(kernel, Linear):
+        intercept -= matmul(matmul(beta, points.X), origin)
+    alpha = beta * y + 0.0  # no negative zeros
+    return Model(
+        alpha, intercept, result.violation, result.status, result.steps, X, y, kernel
+    ), faults
+
+
+@checked()
+def decision_function(model: Model, queries: Numeric) -> tuple[Array, Faults]:
+    """Σᵢ αᵢyᵢ k(xᵢ, query) + intercept, for each query."""
+    return _decide(model, queries)
+
+
+@checked()
+def predict(model: Model, queries: Numeric) -> tuple[Array, Faults]:
+    """The label, -1 or +1, of each query."""
+    values, faults = _decide(model, queries)
+    return jnp.where(values >= 0, 1, -1).astype(jnp.int32), faults
+
+
+def _decide(model: Model, queries: Numeric) -> tuple[Array, Faults]:
+    queries = as_matrix("queries", queries, model.X.shape[1])
+    beta = model.alpha * model.y
+    if isinstance(model.kernel, Linear):
+        # Σβ = 0, so centring leaves w as it is and keeps an offset from eating its digits.
+        values = matmul(queries, matmul(beta, model.X - _origin(model.X, beta != 0)))
+    else:
+        values = _expansion(queries, model.X, beta, model.kernel)
+    values += model.intercept
+    message = "A decision value is not finite: the kernel overflowed, or the model's fit failed."
+    return values, finite("queries", queries) | {message: ~jnp.isfinite(values).all()}
+
+
+def _check_data(X: Numeric, y: Numeric, kernel: Kernel) -> tuple[Array, Array, Faults]:
+    if not isinstance(kernel, Kernel):
+        raise TypeError(f"kernel must come from jaxclf.kernels; got {type(kernel).__name__}.")
+    X = as_matrix("X", X)
+    y = as_vector("y", y, len(X)).astype(X.dtype)
+    return X, y, finite("X", X) | signed_labels(y) | kernel.faults(X.shape[1])
+
+
+def _as_number(name: str, value: Numeric, like: Array) -> Array:
+    if jnp.ndim(value):
+        raise ValueError(f"{name} must be one number; use jax.vmap to fit with several.")
+    return jnp.asarray(value, like.dtype)
+
+
+def _origin(X: Array, used: Array) -> Array:
+    total = jnp.where(used[:, None], X, 0).sum(0)
+    return lax.stop_gradient(total / jnp.maximum(used.sum(dtype=X.dtype), 1))
+
+
+def _points(X: Array, kernel: Kernel) -> Computed:
+    return Computed(X, kernel.norms(X), kernel)
+
+
+def _expansion(queries: Array, X: Array, beta: Array, kernel: Kernel) -> Array:
+    if kernel.shift_invariant:
+        origin = _origin(X, beta != 0)
+        queries, X = queries - origin, X - origin
+
+    def on_shard(_: Array, own: tuple[Array, Array], queries: Computed) -> Array:
+        return _implicit.expansion(queries, _points(own[0], queries.kernel), own[1])
+
+    return map_shards(on_shard, (X, beta), _points(queries, kernel)).sum(0)

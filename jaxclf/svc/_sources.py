@@ -1,0 +1,155 @@
+"""Where the driver's kernel values come from; here, points on the device.
+
+A source serves batches of problems. ``rows[p]`` lists the rows of problem p, and all other indices
+are positions in that list.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.sharding import Mesh
+
+from jaxclf._products import matmul
+from jaxclf._tiling import round_up
+from jaxclf._tuning import svc as tuning
+from jaxclf._tuning.svc import Plan
+from jaxclf.kernels import Kernel, Linear
+from jaxclf.svc import _working_set
+from jaxclf.svc._frames import DirectRBF, framed, repeat_rows
+from jaxclf.svc._operators import Computed, Operator, Stored, sum_chunks
+from jaxclf.svc._qp import Problem
+from jaxclf.svc._working_set import State
+
+Advance = Callable[[Problem, State, int, np.ndarray], State]
+"""Run a batch for at most so many working sets each, given each problem's noise."""
+
+
+class Source(Protocol):
+    error_scale: np.ndarray
+    """For each row, the rounding error of its kernel values, in epsilons."""
+    fits_float32: bool
+    """Whether ``error_scale`` holds in float32 too."""
+    workers: int
+    """Threads that may use the source at once."""
+    row_width: int
+    """Numbers that a problem holds on the device for each of its rows."""
+    masks_rows: bool
+    """Whether every problem must list all rows, in order, and mask those it does not use."""
+
+    def solver(self, rows: np.ndarray, dtype: np.dtype) -> Advance: ...
+
+    def products(self, rows: np.ndarray, wanted: np.ndarray, beta: np.ndarray) -> np.ndarray:
+        """Kβ in float64 where ``wanted``; other entries mean nothing."""
+
+
+class Limits(NamedTuple):
+    cache_bytes: float
+    shrinking: bool
+
+
+class DeviceSource:
+    """Dense points, moved to the device once for all problems."""
+
+    def __init__(self, X: np.ndarray, kernel: Kernel, limits: Limits, mesh: Mesh | None):
+        size = round_up(tuning.padded_rows(len(X)), mesh.size if mesh else 1)
+        self.frame, self._points = framed(repeat_rows(X, size), kernel, mesh)
+        norms = np.asarray(self._points.norms)
+        self.error_scale = self.frame.kernel.error_scale(norms, norms.max())
+        self.fits_float32 = not isinstance(self.frame.kernel, DirectRBF)
+        self.masks_rows = mesh is not None
+        self.workers = 1 if mesh else tuning.workers()
+        self._limits = limits
+        linear = isinstance(kernel, Linear)
+        self._width = 1 if linear else X.shape[1]
+        worth_storing = tuning.worth_storing(size, self._width, limits.cache_bytes)
+        self._store = worth_storing and not linear and mesh is None
+        self.row_width = size if self._store else X.shape[1]
+        self._operators: dict[np.dtype, Operator] = {}
+
+    def solver(self, rows: np.ndarray, dtype: np.dtype) -> Advance:
+        if dtype not in self._operators:
+            self._operators[dtype] = _convert(self._points, dtype, self._store)
+        operator, n_rows = self._operators[dtype], rows.shape[1]
+        shrinking = self._limits.shrinking and not self._store
+        plan = tuning.plan(n_rows, self._width, self._limits.cache_bytes, shrinking=shrinking)
+        shared = n_rows == len(self.error_scale) and (rows == np.arange(n_rows)).all()
+        operators = (operator, None) if shared else (None, _take_each(operator, rows))
+        return lambda *arguments: jax.device_get(_advance(*operators, *arguments, plan))
+
+    def products(self, rows: np.ndarray, wanted: np.ndarray, beta: np.ndarray) -> np.ndarray:
+        plan = tuning.plan(rows.shape[1], self._width)
+        tile = min(rows.shape[1], plan.tile[1] * 2 if rows.shape[1] > 2048 else plan.tile[1] // 2)
+        order, n_targets = _marked_first(wanted, tile)
+        support, n_columns = _marked_first(beta != 0, tile)
+        each = np.arange(len(rows))[:, None]
+        weights = np.where(np.arange(support.shape[1]) < n_columns[:, None], beta[each, support], 0)
+        batch = (rows[each, order], n_targets, rows[each, support], n_columns, weights)
+        values = np.asarray(_products(self._points, batch, tile, plan.lockstep))
+        result = np.zeros_like(beta)
+        result[wanted] = values[np.arange(order.shape[1]) < n_targets[:, None]]
+        return result
+
+
+def _marked_first(marked: np.ndarray, tile: int) -> tuple[np.ndarray, np.ndarray]:
+    """Each problem's marked positions, padded with 0 to whole tiles, and how many there are."""
+    counts = marked.sum(1, dtype=np.int32)
+    order = np.zeros((len(marked), round_up(marked.shape[1], tile)), np.int32)
+    order[np.arange(order.shape[1]) < counts[:, None]] = np.nonzero(marked)[1]
+    return order, counts
+
+
+def _each(function: Callable[[Any], Any], batch: Any, lockstep: bool) -> Any:
+    return jax.vmap(function)(batch) if lockstep else lax.map(function, batch)
+
+
+@functools.partial(jax.jit, static_argnames=["dtype", "store"])
+def _convert(points: Computed, dtype: np.dtype, store: bool) -> Operator:
+    points = points.astype(dtype)
+    return Stored(points.against(points)) if store else points
+
+
+@jax.jit
+def _take_each(operator: Operator, rows: Array) -> Operator:
+    return jax.vmap(operator.take)(rows)
+
+
+@functools.partial(jax.jit, static_argnames="plan")
+def _advance(
+    shared: Operator | None,
+    own: Operator | None,
+    problems: Problem,
+    states: State,
+    most_sets: int,
+    noise: Array,
+    plan: Plan,
+) -> State:
+    def advance(one: tuple[Any, Problem, State, Array]) -> State:
+        operator, problem, state, noise = one
+        return _working_set.run(shared or operator, problem, state, plan, most_sets, noise)
+
+    return _each(advance, (own, problems, states, noise), plan.lockstep)
+
+
+@functools.partial(jax.jit, static_argnames=["tile", "lockstep"])
+def _products(points: Computed, batch: tuple[Array, ...], tile: int, lockstep: bool) -> Array:
+    def products(one: tuple[Array, ...]) -> Array:
+        targets, n_targets, columns, n_columns, weights = one
+        targets, columns, weights = (v.reshape(-1, tile) for v in (targets, columns, weights))
+
+        def fill(i: Array, result: Array) -> Array:
+            rows = points.take(targets[i])
+            total = sum_chunks(
+                lambda j: matmul(rows.against(points.take(columns[j])), weights[j]),
+                -(-n_columns // tile),
+                weights[0],
+            )
+            return result.at[i].set(total)
+
+        return lax.fori_loop(0, -(-n_targets // tile), fill, jnp.zeros_like(weights)).reshape(-1)
+
+    return _each(products, batch, lockstep)
