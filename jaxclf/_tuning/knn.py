@@ -1,0 +1,108 @@
+"""Sizes for the neighbour search. None of them changes which neighbours are found."""
+
+import functools
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+from jaxclf import _tuning
+
+
+class Sizes(NamedTuple):
+    query_tile: int
+    """Most queries in one compiled call; preparing a tile of rows is shared among them."""
+    row_tile: int
+    """Rows scored at once. On a CPU their scores should stay in cache until they are reduced."""
+    rescored_values: int
+    """Coordinates gathered at once for direct differences."""
+    scratch_bytes: int
+    """Roughly what one call may hold; it lowers the query tile for large searches."""
+    threads: int
+    """Calls in flight. XLA runs much of a call on one core, and the host prepares the next."""
+    narrow_products: bool
+    """Whether bfloat16 products are faster than float32 ones."""
+    boxes: bool
+    """Whether to skip rows by bounding boxes, which trades arithmetic for many small steps."""
+
+
+def sizes() -> Sizes:
+    if _tuning.platform() == "cpu":
+        threads = min(os.cpu_count() or 1, 4)
+        return Sizes(512, 1024, 2**16, 2**26, threads, _cpu_multiplies_bfloat16(), boxes=True)
+    return Sizes(2048, 2**15, 2**25, 2**30, threads=2, narrow_products=False, boxes=False)
+
+
+@functools.cache
+def _cpu_multiplies_bfloat16() -> bool:
+    description = Path("/proc/cpuinfo")
+    return description.exists() and "avx512_bf16" in description.read_text()
+
+
+# Shapes
+
+# Query tiles grow from this size by this factor, so that few shapes are compiled.
+SMALLEST_QUERY_TILE = 8
+QUERY_TILE_GROWTH = 4
+# Undecided queries that a pure function tries again at once.
+RETRY_TILE = 64
+# Fewer training rows than this share one shape.
+SMALLEST_ROW_BUCKET = 64
+# Neighbours or votes held at once by a caller that keeps neither.
+BLOCK_VALUES = 2**21
+
+# Shortlists
+
+# Groups opened at first, as (factor on k, extra): enough that the bound nearly always decides.
+FIRST_WIDTH = (1.1, 3)
+FIRST_NARROW_WIDTH = (1.3, 8)
+FIRST_BOX_WIDTH = (1.0, 3)
+# Widths are powers of two up to here, so that a grid over k compiles few programs.
+COARSE_WIDTHS_UP_TO = 32
+# Undecided queries are tried again with this many times more groups.
+WIDENING = 8
+# If an attempt decides less than this share of a batch, the other batches skip it.
+GIVE_UP_BELOW = 0.4
+# Rescoring a row costs about (features + ROW_COST) units, and keeping a group's minimum GROUP_COST.
+# The group size balances the two.
+ROW_COST = 13
+GROUP_COST = 1.5
+LARGEST_GROUP = 64
+# Up to this many coordinates in all, rescoring every row is as quick as any shortlist.
+EXHAUSTIVE_VALUES = 2**11
+# With fewer features or coordinates, the products are too small a share for bfloat16 to pay.
+NARROW_FROM_FEATURES = 32
+NARROW_FROM_VALUES = 2**19
+# Rows that the sketch's centre and scale are taken from.
+SKETCH_SAMPLE = 32
+# Features added to a tile of direct differences in one pass over it.
+FEATURES_PER_PASS = 16
+# Up to this many features, sums over them are written out: XLA reduces a short axis slowly.
+UNROLLED_FEATURES = 8
+# Selection first keeps the best runs of this many values, while that discards most of them.
+SELECTION_FANOUT = 8
+
+# Boxes
+
+# For each number of features: the rows from which boxes beat scoring every row, and the leaves
+# that a query usually has to open.
+BOX_RULES = {
+    1: (2**13, 3),
+    2: (2**13, 4),
+    3: (2**14, 12),
+    4: (2**15, 28),
+    5: (2**17, 60),
+    6: (2**19, 124),
+}
+LEAF_ROWS = 16
+BOX_FANOUT = 16
+# A node is cut into this many slabs by one sort, across the widest spread of a sample of its rows.
+SLABS = 4
+SPREAD_SAMPLE = 32
+
+# Sparse rows
+
+# Rows are made dense if that takes at most this many times their stored values, or is small anyway.
+DENSE_GROWTH = 32
+DENSE_VALUES = 2**20
+# Distances, or stored values of row pairs, that SciPy computes at once.
+HOST_VALUES = 2**20

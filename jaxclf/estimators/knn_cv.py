@@ -1,0 +1,88 @@
+"""The k-nearest-neighbours estimator that chooses k itself."""
+
+from numbers import Integral
+from typing import Any, Self
+
+import numpy as np
+from sklearn.utils._param_validation import Interval
+
+from jaxclf.estimators._base import fitting
+from jaxclf.estimators.knn import NeighborsVote
+from jaxclf.knn import Neighbors, _metrics, _vote
+
+
+class KNeighborsClassifierCV(NeighborsVote):
+    """k-NN whose k has the best leave-one-out accuracy, with every k scored from one search.
+
+    Parameters
+    ----------
+    max_neighbors : int, default=50
+        The largest k to try; fewer are tried if there are too few rows.
+    weights, p, metric, metric_params, class_weight, tie_break, device
+        As in `KNeighborsClassifier`.
+
+    Attributes
+    ----------
+    scores_ : ndarray
+        The leave-one-out accuracy of k = 1, 2, ... With several label columns, all must be right.
+    n_neighbors_ : int
+        The smallest k with the best score.
+    best_score_ : float
+    """
+
+    _parameter_constraints = {
+        **NeighborsVote._parameter_constraints,
+        "max_neighbors": [Interval(Integral, 1, None, closed="left")],
+    }
+
+    def __init__(
+        self,
+        max_neighbors: int = 50,
+        *,
+        weights: _vote.Weights = "uniform",
+        p: float | None = 2,
+        metric: _metrics.MetricLike = "minkowski",
+        metric_params: dict[str, Any] | None = None,
+        class_weight: Any = None,
+        tie_break: str = "lowest",
+        device: Any = None,
+    ):
+        self.max_neighbors = max_neighbors
+        self.weights = weights
+        self.p = p
+        self.metric = metric
+        self.metric_params = metric_params
+        self.class_weight = class_weight
+        self.tie_break = tie_break
+        self.device = device
+
+    @fitting
+    def fit(self, X: Any, y: Any) -> Self:
+        """Keep a copy of ``X`` and ``y``, and choose k."""
+        self._remember(X, y)
+        if self.n_samples_fit_ < 2:
+            raise ValueError("Leave-one-out needs at least 2 rows; got 1 sample.")
+        largest = min(self.max_neighbors, self.n_samples_fit_ - 1)
+        n_right = np.zeros(largest)
+        for rows, found in self._blocks(None, largest, ordered=True):
+            n_right += self._are_right(found, self._codes[:, rows]).sum(axis=1)
+        self.scores_ = n_right / self.n_samples_fit_
+        self.n_neighbors_ = int(self.scores_.argmax()) + 1
+        self.best_score_ = float(self.scores_.max())
+        return self
+
+    def _k(self) -> int:
+        return self.n_neighbors_
+
+    def _are_right(self, found: Neighbors, truth: np.ndarray) -> np.ndarray:
+        """Whether the vote of the first k neighbours is right, as (k, queries)."""
+        are_right = np.ones(found.indices.T.shape, bool)
+        for codes, own, multipliers in zip(self._codes, truth, self._multipliers, strict=True):
+            codes = codes[found.indices]
+            tallies = _vote.running_tallies(codes, found.distances, self.weights, len(multipliers))
+            for k, sums in enumerate(tallies, start=1):
+                votes = sums * multipliers
+                is_right = _vote.winners(votes, codes[:, :k], self.tie_break) == own
+                # A vote in which nobody counts elects no class.
+                are_right[k - 1] &= is_right & (votes[np.arange(len(own)), own] > 0)
+        return are_right

@@ -1,0 +1,216 @@
+"""The host side of the search: buckets, batches in flight, and widening for undecided queries."""
+
+import functools
+import math
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from scipy import sparse
+
+from jaxclf._devices import working_on
+from jaxclf._sharding import mesh_for, place_rows
+from jaxclf._tiling import bucket, pad_rows, round_up
+from jaxclf._tuning import knn as tuning
+from jaxclf._types import Rows
+from jaxclf.knn import _host_distances, _search
+from jaxclf.knn._boxes import fit_boxes
+from jaxclf.knn._metrics import NAMES, NAN_DISTANCE, Metric, MetricLike, resolve
+from jaxclf.knn._plans import Plan, slots_for
+from jaxclf.knn._search import Index, Neighbors
+
+_attempt = jax.jit(_search.attempt, static_argnames=("plan", "dtype"))
+_in_order = jax.jit(_search.in_order)
+_fit_sketches = jax.jit(_search.fit_sketches, static_argnames="metric")
+_nearest_rows = jax.jit(_search.nearest_rows, static_argnames="slots")
+
+# XLA's CPU client uses a NumPy buffer in place if it starts at a multiple of this many bytes.
+_ALIGNMENT = 64
+
+
+class _Rung(NamedTuple):
+    attempt: Callable[[Rows, np.int32], tuple[Neighbors, Any]]
+    query_tile: int
+
+
+class Searcher:
+    """A private copy of the training rows, prepared to answer queries as float64 would.
+
+    ``metric`` is one of `NAMES`, a function of two points, or the name of one of SciPy's metrics;
+    ``options`` are its keyword arguments.
+    """
+
+    rows: Rows
+    """The copy, for the caller to keep in place of its own."""
+
+    def __init__(self, X: Rows, metric: MetricLike, options: dict[str, Any], device: Any = None):
+        self._device = device
+        self._measure: _host_distances.Measure | None = None
+        self._is_graph = metric == "precomputed"
+        with working_on(device):
+            traced = _traced_metric(metric, options, X.shape[1])
+            if traced is not None and not self._is_graph and not _is_wide(X):
+                self.rows, self._index = _prepare(X, traced, device)
+                return
+        self.rows = X.copy()
+        if self._is_graph:
+            self._measure = _host_distances.precomputed
+        elif traced is None or callable(metric):
+            self._measure = _host_distances.by_scipy(self.rows, metric, options)
+        else:
+            self._measure = _host_distances.between_sparse_rows(self.rows, traced)
+
+    def blocks(
+        self, queries: Rows | None, k: int, *, ordered: bool = True, spare_values: int = 0
+    ) -> Iterator[tuple[slice, Neighbors]]:
+        """The neighbours of successive runs of ``queries``, or of each training row but itself.
+
+        Runs are short enough for the caller to hold ``spare_values`` more for each query.
+        """
+        leave_out = queries is None
+        queries = self.rows if queries is None else queries
+        step = max(tuning.BLOCK_VALUES // max(k, spare_values), 1)
+        for start in range(0, queries.shape[0], step):
+            numbers = np.arange(start, min(start + step, queries.shape[0]))
+            with working_on(self._device):
+                found = self._search(queries, numbers, k + leave_out, ordered or leave_out)
+            self._check(found.distances)
+            yield slice(start, start + step), _without(found, numbers) if leave_out else found
+
+    def _search(self, queries: Rows, numbers: np.ndarray, k: int, ordered: bool) -> Neighbors:
+        found = Neighbors(np.empty((len(numbers), k)), np.empty((len(numbers), k), np.intp))
+        is_decided = np.zeros(len(numbers), bool)
+
+        def answer(rung: _Rung, size: int, batch: np.ndarray) -> None:
+            with working_on(self._device):
+                padded = np.pad(numbers[batch], (0, size - len(batch)), mode="edge")
+                best, decided = rung.attempt(queries[padded], np.int32(k))
+                if ordered or len(best.indices.sharding.device_set) > 1:
+                    best = _in_order(best)
+                for whole, part in zip(found, best, strict=True):
+                    whole[batch] = np.asarray(part)[: len(batch), :k]
+                is_decided[batch] = np.asarray(decided)[: len(batch)]
+
+        *rungs, last = self._ladder(k)
+        for rung in [*rungs, last]:
+            waiting = np.flatnonzero(~is_decided)
+            size = _tile_size(len(waiting), rung.query_tile)
+            batches = [waiting[start : start + size] for start in range(0, len(waiting), size)]
+            for batch in _in_flight(functools.partial(answer, rung, size), batches):
+                if rung is not last and is_decided[batch].mean() < tuning.GIVE_UP_BELOW:
+                    break
+        return found
+
+    def _ladder(self, k: int) -> list[_Rung]:
+        if self._measure is None:
+            plans = _search.plans_for(self._index, k)
+            return [
+                _Rung(functools.partial(self._attempt, plan), plan.query_tile) for plan in plans
+            ]
+        tile = max(tuning.HOST_VALUES // max(self.rows.shape), 1)
+        return [_Rung(functools.partial(self._select, self._measure), tile)]
+
+    def _attempt(self, plan: Plan, queries: Rows, k: np.int32) -> tuple[Neighbors, Any]:
+        queries = queries.toarray() if sparse.issparse(queries) else queries
+        queries = queries.astype(np.promote_types(queries.dtype, np.float32), copy=False)
+        return _attempt(self._index, queries, k, plan, np.dtype(np.float64))
+
+    def _select(
+        self, measure: _host_distances.Measure, queries: Rows, k: np.int32
+    ) -> tuple[Neighbors, Any]:
+        size = bucket(self.rows.shape[0], tuning.SMALLEST_ROW_BUCKET)
+        matrix = pad_rows(measure(queries).T, size, np.inf)
+        return _nearest_rows(matrix, k, slots_for(int(k), size)), np.ones(matrix.shape[1], bool)
+
+    def _check(self, distances: np.ndarray) -> None:
+        if distances.min() == -np.inf:
+            raise ValueError(NAN_DISTANCE)
+        if self._is_graph and distances.max() == np.inf:
+            raise ValueError(
+                f"{distances.shape[1]} neighbors per sample are required, but some rows of the "
+                "sparse precomputed matrix store fewer."
+            )
+
+
+def _traced_metric(metric: MetricLike, options: dict[str, Any], n_features: int) -> Metric | None:
+    """The metric for the device, or None if only NumPy or SciPy can compute it."""
+    if not callable(metric):
+        is_ours = metric in NAMES and options.get("w") is None
+        return resolve(metric, options.get("p", 2)) if is_ours else None
+    function = functools.partial(metric, **options)
+    point = jax.ShapeDtypeStruct((n_features,), jnp.float64)
+    try:
+        is_scalar = jax.eval_shape(function, point, point).shape == ()
+    except Exception:  # a fault of the function's own will be raised when it meets real points
+        return None
+    return Metric(function) if is_scalar else None
+
+
+def _is_wide(X: Rows) -> bool:
+    limit = (
+        max(tuning.DENSE_GROWTH * X.nnz, tuning.DENSE_VALUES) if sparse.issparse(X) else math.inf
+    )
+    return math.prod(X.shape) > limit
+
+
+def _prepare(X: Rows, metric: Metric, device: Any) -> tuple[Rows, Index]:
+    """A copy of ``X``, and an index that shares its memory where it can."""
+    n_rows, n_features = X.shape
+    mesh = mesh_for(device)
+    n_shards = 1 if mesh is None else mesh.size
+    size = bucket(-(-n_rows // n_shards), tuning.SMALLEST_ROW_BUCKET)
+    size = n_shards * round_up(size, min(size, tuning.sizes().row_tile))
+    rows = _host_distances.dense(X)
+
+    boxes_from = tuning.BOX_RULES.get(n_features, (math.inf,))[0]
+    if tuning.sizes().boxes and mesh is None and metric.p is not None and n_rows >= boxes_from:
+        boxes = fit_boxes(rows, size)
+        ordered = _padded_copy(rows.take(boxes.order[:n_rows], axis=0), size)
+        return X.copy(), jax.device_put(Index(ordered, np.int32(n_rows), None, boxes, *metric))
+
+    padded = _padded_copy(rows, size)
+    placed = place_rows(padded, mesh)
+    sketches = _fit_sketches(placed, np.int32(n_rows), metric)
+    index = Index(placed, jnp.int32(n_rows), sketches, None, *metric)
+    return X.copy() if sparse.issparse(X) else padded[:n_rows], index
+
+
+def _padded_copy(rows: np.ndarray, size: int) -> np.ndarray:
+    # The dtype must convert to its float without loss, and JAX makes every integer float32.
+    is_small = rows.dtype.itemsize <= 2 or rows.dtype == np.float32
+    dtype = np.dtype(np.uint8 if rows.dtype == bool else rows.dtype if is_small else np.float64)
+    n_bytes = size * rows.shape[1] * dtype.itemsize
+    buffer = np.empty(n_bytes + _ALIGNMENT, np.uint8)
+    padded = buffer[-buffer.ctypes.data % _ALIGNMENT :][:n_bytes].view(dtype).reshape(size, -1)
+    padded[: len(rows)], padded[len(rows) :] = rows, 0
+    return padded
+
+
+def _tile_size(n_queries: int, largest: int) -> int:
+    size = tuning.SMALLEST_QUERY_TILE
+    while size * tuning.QUERY_TILE_GROWTH <= 2 * n_queries:
+        size *= tuning.QUERY_TILE_GROWTH
+    return min(size, largest)
+
+
+def _in_flight(run: Callable[[Any], None], batches: list[Any]) -> Iterator[Any]:
+    """Run a few batches at a time, and yield each when it is done. Closing drops the rest."""
+    if len(batches) == 1:
+        run(batches[0])
+        return
+    pool = ThreadPoolExecutor(tuning.sizes().threads)
+    try:
+        for batch, _ in zip(batches, pool.map(run, batches), strict=True):
+            yield batch
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _without(found: Neighbors, own: np.ndarray) -> Neighbors:
+    """Drop each query's own row; if earlier duplicates crowded it out, drop the last."""
+    is_own = found.indices == own[:, None]
+    is_own[:, -1] |= ~is_own.any(axis=1)
+    return Neighbors(*(part[~is_own].reshape(len(own), -1) for part in found))

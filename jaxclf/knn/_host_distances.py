@@ -1,0 +1,133 @@
+"""Distances that cannot be traced: between wide sparse rows, and by NumPy or SciPy code.
+
+Each function returns a `Measure`, whose matrices the search treats as precomputed.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import numpy as np
+from scipy import sparse
+from scipy.spatial.distance import cdist
+
+from jaxclf._tuning.knn import HOST_VALUES
+from jaxclf._types import Rows
+from jaxclf.knn._metrics import Metric
+
+Measure: TypeAlias = Callable[[Rows], np.ndarray]
+"""From a few queries to their float64 distances from every training row."""
+
+# A sum that cancels to less than this share of its terms is recomputed from differences.
+_CANCELLATION = 1 / 8
+_UNDERFLOW = 1e-280
+
+
+def dense(rows: Rows) -> np.ndarray:
+    return rows.toarray() if sparse.issparse(rows) else np.asarray(rows)
+
+
+def precomputed(queries: Rows) -> np.ndarray:
+    """In a sparse matrix of distances, the entries that are not stored are not neighbours."""
+    if not sparse.issparse(queries):
+        return np.asarray(queries, np.float64)
+    matrix, stored = np.full(queries.shape, np.inf), queries.tocoo()
+    matrix[stored.row, stored.col] = stored.data
+    return matrix
+
+
+def by_scipy(X: Rows, metric: Any, options: dict[str, Any]) -> Measure:
+    """For a Python function of two points, or the name of one of SciPy's metrics."""
+    step = max(HOST_VALUES // X.shape[1], 1)
+
+    def measure(queries: Rows) -> np.ndarray:
+        points = dense(queries).astype(np.float64)
+        tiles = (dense(X[i : i + step]).astype(np.float64) for i in range(0, X.shape[0], step))
+        matrix = np.hstack([cdist(points, tile, metric, **options) for tile in tiles])
+        return np.where(np.isnan(matrix), -np.inf, matrix)  # as `distances` marks them
+
+    return measure
+
+
+def between_sparse_rows(X: Rows, metric: Metric) -> Measure:
+    prepare = _directions if metric.name == "cosine" else _as_float_csr
+    X = prepare(X)
+    columns = X.T.tocsr()
+    if metric.name == "cosine":
+        return lambda queries: np.clip(1 - (prepare(queries) @ columns).toarray(), 0, 2)
+    p = metric.p or 2
+    row_sums = _power_sums(X, p)
+
+    def measure(queries: Rows) -> np.ndarray:
+        # Σ|x - q|^p is Σ|x|^p + Σ|q|^p, less a saving in the columns where both are stored.
+        queries = prepare(queries)
+        with np.errstate(all="ignore"):
+            sums = _power_sums(queries, p)[:, None] + row_sums
+            matrix = sums - _savings(queries, columns, p)
+            sums *= _CANCELLATION
+            doubtful = np.nonzero(~(matrix > np.maximum(sums, _UNDERFLOW, out=sums)))
+            matrix **= 1 if metric.name == "sqeuclidean" else 1 / p
+            direct = _direct_distances(queries, X, *doubtful, p)
+            matrix[doubtful] = direct**2 if metric.name == "sqeuclidean" else direct
+        return matrix
+
+    return measure
+
+
+def _as_float_csr(rows: Rows) -> Any:
+    return sparse.csr_array(rows if sparse.issparse(rows) else np.asarray(rows), dtype=np.float64)
+
+
+def _per_row(reduce: np.ufunc, rows: Any, values: np.ndarray) -> np.ndarray:
+    """Reduce one value for each stored entry; empty rows give 0."""
+    results, is_stored = np.zeros(rows.shape[0]), np.diff(rows.indptr) > 0
+    results[is_stored] = reduce.reduceat(values, rows.indptr[:-1][is_stored])
+    return results
+
+
+def _power_sums(rows: Any, p: float) -> np.ndarray:
+    if p == math.inf:  # no such sum exists, so every pair is doubtful
+        return np.zeros(rows.shape[0])
+    with np.errstate(over="ignore"):
+        return _per_row(np.add, rows, np.abs(rows.data) ** p)
+
+
+def _savings(queries: Any, columns: Any, p: float) -> Any:
+    if p == math.inf:
+        return 0
+    if p == 2:
+        return (2 * queries @ columns).toarray()
+    savings = np.zeros((queries.shape[0], columns.shape[1]))
+    for saving, start, stop in zip(savings, queries.indptr[:-1], queries.indptr[1:], strict=True):
+        shared = columns[queries.indices[start:stop]]
+        x, q = shared.data, np.repeat(queries.data[start:stop], np.diff(shared.indptr))
+        terms = np.abs(x) ** p + np.abs(q) ** p - np.abs(x - q) ** p
+        saving += np.bincount(shared.indices, terms, minlength=len(saving))
+    return savings
+
+
+def _direct_distances(A: Any, B: Any, in_a: np.ndarray, in_b: np.ndarray, p: float) -> np.ndarray:
+    step = max(int(HOST_VALUES / (1 + A.nnz / A.shape[0] + B.nnz / B.shape[0])), 1)
+    found = np.empty(len(in_a))
+    for start in range(0, len(found), step):
+        pairs = slice(start, start + step)
+        found[pairs] = _norms(A[in_a[pairs]] - B[in_b[pairs]], p)
+    return found
+
+
+def _norms(rows: Any, p: float) -> np.ndarray:
+    sizes = np.abs(rows.data)
+    largest = _per_row(np.maximum, rows, sizes)
+    if p == math.inf:
+        return largest
+    # Scaling by a power of two keeps ties exact; for a high power only the largest itself is safe.
+    unit = np.where(largest > 0, largest, 1) if p > 2 else np.ldexp(0.5, np.frexp(largest)[1])
+    ratios = sizes / np.repeat(unit, np.diff(rows.indptr))
+    return unit * _per_row(np.add, rows, ratios**p) ** (1 / p)
+
+
+def _directions(rows: Rows) -> Any:
+    rows = _as_float_csr(rows)
+    lengths = _norms(rows, 2)
+    values = rows.data / np.repeat(np.where(lengths > 0, lengths, 1), np.diff(rows.indptr))
+    return sparse.csr_array((values, rows.indices, rows.indptr), shape=rows.shape)

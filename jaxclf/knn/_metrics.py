@@ -1,0 +1,113 @@
+"""The metrics, and their distances by direct differences: the definition of the right answer."""
+
+import functools
+import math
+import operator
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeAlias
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxclf._tuning.knn import UNROLLED_FEATURES
+
+MetricLike: TypeAlias = str | Callable[..., Any]
+
+POWERS = {"euclidean": 2, "sqeuclidean": 2, "manhattan": 1, "chebyshev": math.inf}
+ALIASES = {"l2": "euclidean", "l1": "manhattan", "cityblock": "manhattan", "infinity": "chebyshev"}
+NAMES = (*POWERS, *ALIASES, "minkowski", "cosine", "precomputed")
+
+NAN_DISTANCE = "The metric gave NaN for some pair of points."
+
+# A ratio below 2 raised to a higher power could overflow float32.
+_LARGEST_EXACTLY_SCALED_POWER = 64
+
+
+class Metric(NamedTuple):
+    """A canonical name or a function of two points, and the power if it is a Minkowski metric."""
+
+    name: MetricLike
+    p: float | None = None
+
+
+def resolve(metric: MetricLike, p: float = 2) -> Metric:
+    if callable(metric) or metric in ("cosine", "precomputed"):
+        return Metric(metric)
+    if metric not in NAMES:
+        raise ValueError(f"metric must be a function or one of {NAMES}; got {metric!r}.")
+    if metric != "minkowski":
+        name = ALIASES.get(metric, metric)
+        return Metric(name, POWERS[name])
+    if p is None or not p > 0:
+        raise ValueError(f"The Minkowski metric needs p above 0; got {p}.")
+    return Metric(next((name for name in POWERS if POWERS[name] == p), metric), float(p))
+
+
+def distances(metric: Metric, a: Array, b: Array, dtype: Any) -> Array:
+    """Distances in ``dtype`` between points along the last axis; the other axes broadcast."""
+    # The squares of a narrower dtype can neither overflow nor vanish.
+    rescale = dtype in (a.dtype, b.dtype)
+    a, b = a.astype(dtype), b.astype(dtype)
+    if callable(metric.name):
+        found = jnp.vectorize(metric.name, signature="(n),(n)->()")(a, b).astype(dtype)
+        return jnp.where(jnp.isnan(found), -jnp.inf, found)  # sorts first, so it cannot be missed
+    if metric.p is None:
+        return _cosine(*((_near_one(a), _near_one(b)) if rescale else (a, b)))
+    if metric.name == "sqeuclidean":
+        return _sum(jnp.square(a - b))
+    if metric.p == 2 and not rescale:
+        return jnp.sqrt(_sum(jnp.square(a - b)))
+    return norms(a - b, metric.p)
+
+
+def norms(vectors: Array, p: float) -> Array:
+    """``p``-norms along the last axis, whose powers neither overflow nor vanish."""
+    sizes = jnp.abs(vectors)
+    if p == math.inf:
+        return _max(sizes)
+    if p <= 1:
+        return _sum(sizes) if p == 1 else _sum(sizes**p) ** (1 / p)
+    largest = lax.stop_gradient(_max(sizes))
+    unit = power_of_two_below(largest)
+    if p > _LARGEST_EXACTLY_SCALED_POWER:
+        unit = jnp.where(jnp.isfinite(largest), jnp.maximum(largest, unit), unit)
+    ratios = (vectors if p == 2 else sizes) * (1 / unit)[..., None]
+    total = _sum(ratios ** (int(p) if p == int(p) else p))
+    return unit * (jnp.sqrt(total) if p == 2 else total ** (1 / p))
+
+
+def power_of_two_below(sizes: Array) -> Array:
+    """Scaling by it is exact, so that ties stay ties. Its reciprocal is a normal number too."""
+    info = jnp.finfo(sizes.dtype)
+    bits = lax.bitcast_convert_type(sizes, f"int{info.bits}")
+    power = lax.bitcast_convert_type(bits >> info.nmant << info.nmant, sizes.dtype)
+    return jnp.clip(power, info.tiny, 1 / info.tiny)
+
+
+def directions(points: Array) -> Array:
+    """Points scaled to length 1; the origin stays where it is."""
+    points = _near_one(points)
+    lengths = jnp.sqrt(_sum(points * points))
+    return points / jnp.where(lengths > 0, lengths, 1)[..., None]
+
+
+def _near_one(points: Array) -> Array:
+    return points * (1 / power_of_two_below(lax.stop_gradient(_max(jnp.abs(points)))))[..., None]
+
+
+def _cosine(a: Array, b: Array) -> Array:
+    squares = _sum(a * a) * _sum(b * b)
+    cosines = _sum(a * b) / jnp.sqrt(jnp.where(squares > 0, squares, 1))
+    # Rounding in the sums must not put a point at a distance from itself.
+    is_same = (_max(jnp.abs(a - b)) == 0) & (squares > 0)
+    return jnp.where(is_same, 0, jnp.clip(1 - cosines, 0, 2))
+
+
+def _over_features(combine: Callable[..., Array], reduce: Callable[..., Array], x: Array) -> Array:
+    if x.shape[-1] > UNROLLED_FEATURES:
+        return reduce(x, axis=-1)
+    return functools.reduce(combine, jnp.unstack(x, axis=-1))
+
+
+_sum = functools.partial(_over_features, operator.add, jnp.sum)
+_max = functools.partial(_over_features, jnp.maximum, jnp.max)

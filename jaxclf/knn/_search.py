@@ -1,0 +1,134 @@
+"""The traced search: shortlist rows, rescore them directly, and say whether that was enough."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxclf._pytrees import exportable, pytree, static
+from jaxclf._sharding import map_shards, shard_count
+from jaxclf._tiling import map_tiles
+from jaxclf._tuning import knn as tuning
+from jaxclf.knn import _boxes, _sketch
+from jaxclf.knn._metrics import Metric, MetricLike, distances
+from jaxclf.knn._plans import Plan, can_sketch, ladder
+from jaxclf.knn._select import members_of, smallest, take
+
+# The index in a slot that holds no neighbour. With an infinite distance, it sorts last.
+_NO_ROW = 2**31 - 1
+
+
+@exportable
+class Neighbors(NamedTuple):
+    """(queries, k) arrays, ordered by distance and then by index."""
+
+    distances: Any
+    indices: Any
+
+
+@pytree
+class Index:
+    """Training rows prepared for searching. Make one with `build`."""
+
+    rows: Array
+    n_rows: Array
+    """How many of the rows are real; any others are padding."""
+    sketches: _sketch.Sketch | None
+    """One for each shard."""
+    boxes: _boxes.Boxes | None
+    metric: MetricLike = static()
+    p: float | None = static()
+
+
+def fit_sketches(rows: Array, n_rows: Array, metric: Metric) -> _sketch.Sketch | None:
+    def fit(number: Array, shard: Array, n_rows: Array) -> _sketch.Sketch:
+        n_real = _real_rows(number, shard, n_rows)
+        return _sketch.fit_sketch(metric, shard, n_real, tuning.sizes().row_tile)
+
+    return map_shards(fit, lax.stop_gradient(rows), n_rows) if can_sketch(metric) else None
+
+
+def plans_for(index: Index, k: int) -> list[Plan]:
+    shape = (len(index.rows) // shard_count(index.rows), index.rows.shape[1])
+    return ladder(Metric(index.metric, index.p), shape, k, boxed=index.boxes is not None)
+
+
+def attempt(
+    index: Index, queries: Array, k: Array, plan: Plan, dtype: Any
+) -> tuple[Neighbors, Array]:
+    """Each shard's ``k`` best candidates, not yet `in_order`, and which queries are decided."""
+    metric = Metric(index.metric, index.p)
+
+    def search_shard(
+        number: Array, own: Any, n_rows: Array, boxes: Any, queries: Array, k: Array
+    ) -> Any:
+        rows, sketch = own[0], jax.tree.map(lambda leaf: leaf[0], own[1])
+        n_real = _real_rows(number, rows, n_rows)
+        if plan.filter == "none":
+            groups = lax.broadcasted_iota(jnp.int32, (len(rows), len(queries)), 0)
+        elif plan.filter == "boxes":
+            groups, decides = _boxes.shortlist(boxes, metric, queries, plan.width, dtype)
+        else:
+            groups, decides = _sketch.shortlist(sketch, metric, rows, n_real, queries, plan)
+
+        positions = members_of(groups, plan.group)
+        found = _rescore(metric, rows, queries, groups, plan, dtype)
+        found = jnp.where(positions < n_real, found, jnp.inf)
+        indices = positions + jnp.int32(number) * len(rows)
+        if boxes is not None:
+            indices = boxes.order.at[positions].get(mode="clip")
+        ranks = None if boxes is None else indices
+        best = nearest(found, jnp.where(positions < n_real, indices, _NO_ROW), k, plan.slots, ranks)
+        if plan.filter == "none":
+            return best, jnp.ones(len(queries), bool)
+        farthest = jnp.where(jnp.arange(plan.slots) < k, best.distances, 0).max(axis=1)
+        return best, decides(farthest)
+
+    own = (index.rows, index.sketches)
+    best, decided = map_shards(search_shard, own, index.n_rows, index.boxes, queries, k)
+    merged = (part.swapaxes(0, 1).reshape(len(queries), -1) for part in best)
+    return Neighbors(*merged), decided.all(axis=0)
+
+
+def nearest(
+    found: Array, indices: Array, k: Array, slots: int, ranks: Array | None = None
+) -> Neighbors:
+    """The ``k`` best of (candidates, queries), unordered in the first of (queries, slots)."""
+    count = jnp.minimum(k, slots)
+    positions = smallest(found, slots, count, ranks).positions
+    is_filled = jnp.arange(slots)[:, None] < count
+    return Neighbors(
+        jnp.where(is_filled, take(found, positions), jnp.inf).T,
+        jnp.where(is_filled, take(indices, positions), _NO_ROW).T,
+    )
+
+
+def nearest_rows(matrix: Array, k: Array, slots: int) -> Neighbors:
+    """`nearest` for a (rows, queries) matrix of distances."""
+    return nearest(matrix, lax.broadcasted_iota(jnp.int32, matrix.shape, 0), k, slots)
+
+
+def in_order(candidates: Neighbors) -> Neighbors:
+    return Neighbors(*lax.sort(tuple(candidates), num_keys=2, is_stable=False))
+
+
+def _rescore(
+    metric: Metric, rows: Array, queries: Array, groups: Array, plan: Plan, dtype: Any
+) -> Array:
+    """Direct distances, (candidates, queries), to the rows of each query's groups."""
+    groups_at_once = max(plan.rescored_values // (plan.group * rows.shape[1]), 1)
+
+    def for_queries(tile: tuple[Array, Array]) -> Array:
+        def for_groups(some: Array) -> Array:
+            members = rows.at[members_of(some, plan.group).T].get(mode="clip")
+            found = distances(metric, tile[0][:, None], members, dtype)
+            return found.T.reshape(len(some), plan.group, -1)
+
+        return map_tiles(for_groups, tile[1].T, groups_at_once).reshape(-1, len(tile[0])).T
+
+    return map_tiles(for_queries, (queries, groups.T), max(groups_at_once // len(groups), 1)).T
+
+
+def _real_rows(number: Array, shard: Array, n_rows: Array) -> Array:
+    return jnp.clip(n_rows - number * len(shard), 0, len(shard)).astype(jnp.int32)
