@@ -61,7 +61,7 @@ def view_on_accelerator(data: Any, device: Any) -> jax.Array | None:
 
 def for_drivers(X: Rows) -> Rows:
     """Validated rows in a dtype that JAX knows and, if sparse, with each entry stored once."""
-    dtype = np.dtype(np.float64) if X.dtype.itemsize > 8 else X.dtype.newbyteorder("=")
+    dtype = np.dtype(np.float64) if X.dtype.type is np.longdouble else X.dtype.newbyteorder("=")
     X = X if dtype == X.dtype else X.astype(dtype)
     if sparse.issparse(X) and X.format == "csr" and not X.has_canonical_format:
         X = X.copy()
