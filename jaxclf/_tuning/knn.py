@@ -15,8 +15,13 @@ class Sizes(NamedTuple):
     """Rows scored at once. On a CPU their scores should stay in cache until they are reduced."""
     rescored_values: int
     """Coordinates gathered at once for direct differences."""
-    scratch_bytes: int
-    """Roughly what one call may hold; it lowers the query tile for large searches."""
+    candidate_bytes: int
+    """Roughly what one call may hold for its shortlists; it lowers the query tile for large k."""
+    minima_bytes: int
+    """Group minima held at once. With the shortlists they stay under the 32 MB up to which glibc
+    reuses memory: beyond that, every call would pay for fresh pages."""
+    kept_bytes: int
+    """The largest rounded copy of the rows that is kept. Larger ones are made a tile at a time."""
     threads: int
     """Calls in flight. XLA runs much of a call on one core, and the host prepares the next."""
     narrow_products: bool
@@ -27,9 +32,28 @@ class Sizes(NamedTuple):
 
 def sizes() -> Sizes:
     if _tuning.platform() == "cpu":
-        threads = min(os.cpu_count() or 1, 4)
-        return Sizes(512, 1024, 2**16, 2**26, threads, _cpu_multiplies_bfloat16(), boxes=True)
-    return Sizes(2048, 2**15, 2**25, 2**30, threads=2, narrow_products=False, boxes=False)
+        return Sizes(
+            query_tile=512,
+            row_tile=1024,
+            rescored_values=2**16,
+            candidate_bytes=10 * 2**20,
+            minima_bytes=18 * 2**20,
+            kept_bytes=2**27,
+            threads=min(os.cpu_count() or 1, 4),
+            narrow_products=_cpu_multiplies_bfloat16(),
+            boxes=True,
+        )
+    return Sizes(
+        query_tile=2048,
+        row_tile=2**15,
+        rescored_values=2**25,
+        candidate_bytes=2**29,
+        minima_bytes=2**29,
+        kept_bytes=2**30,
+        threads=2,
+        narrow_products=False,
+        boxes=False,
+    )
 
 
 @functools.cache

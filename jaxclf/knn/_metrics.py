@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeAlias
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxclf._products import matmul
 from jaxclf._tuning.knn import UNROLLED_FEATURES
 
 MetricLike: TypeAlias = str | Callable[..., Any]
@@ -103,11 +104,14 @@ def _cosine(a: Array, b: Array) -> Array:
     return jnp.where(is_same, 0, jnp.clip(1 - cosines, 0, 2))
 
 
-def _over_features(combine: Callable[..., Array], reduce: Callable[..., Array], x: Array) -> Array:
-    if x.shape[-1] > UNROLLED_FEATURES:
-        return reduce(x, axis=-1)
-    return functools.reduce(combine, jnp.unstack(x, axis=-1))
+def _sum(terms: Array) -> Array:
+    if terms.shape[-1] <= UNROLLED_FEATURES:
+        return functools.reduce(operator.add, jnp.unstack(terms, axis=-1))
+    # On a CPU this is twice as fast as a reduction.
+    return matmul(terms, jnp.ones(terms.shape[-1], terms.dtype))
 
 
-_sum = functools.partial(_over_features, operator.add, jnp.sum)
-_max = functools.partial(_over_features, jnp.maximum, jnp.max)
+def _max(terms: Array) -> Array:
+    if terms.shape[-1] <= UNROLLED_FEATURES:
+        return functools.reduce(jnp.maximum, jnp.unstack(terms, axis=-1))
+    return terms.max(axis=-1)

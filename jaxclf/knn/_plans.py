@@ -22,28 +22,36 @@ class Plan(NamedTuple):
     """Rows in a group."""
     query_tile: int
     row_tile: int
-    rescored_values: int
+    segment: int
+    """Row tiles whose group minima are held at once."""
+    rescored: tuple[int, int]
+    """How many queries, and groups for each, are rescored at once."""
 
 
 def ladder(metric: Metric, shape: tuple[int, int], k: int, boxed: bool = False) -> list[Plan]:
     """Plans for ``k`` neighbours in a shard of rows of this ``shape``; the last rescores all."""
     n_rows, n_features = shape
     sizes = tuning.sizes()
-    row_tile = min(sizes.row_tile, power_of_two(n_rows))
     slots = slots_for(k, n_rows)
 
     def plan(kind: Filter, width: int, group: int) -> Plan:
-        n_minima = 0 if kind == "boxes" else n_rows // group
-        n_children = width * tuning.BOX_FANOUT * n_features if kind == "boxes" else 0
-        query_bytes = 4 * n_minima + 32 * width * group + 8 * n_children + 16 * n_features
-        tile = min(sizes.query_tile, _power_of_two_within(sizes.scratch_bytes / query_bytes))
-        return Plan(kind, slots, width, group, tile, row_tile, sizes.rescored_values)
+        # Selection holds a few copies of the candidates, and of the runs or boxes they come from.
+        n_values = width * (1 if kind == "none" else max(group, tuning.SELECTION_FANOUT))
+        query_bytes = 28 * n_values + 16 * n_features
+        queries = min(sizes.query_tile, _power_of_two_within(sizes.candidate_bytes / query_bytes))
+        rows = row_tile(n_rows)
+        n_tiles, tile_bytes = -(-n_rows // rows), 4 * queries * rows // group
+        n_segments = -(-n_tiles // max(sizes.minima_bytes // tile_bytes, 1))
+        segment = max(-(-n_tiles // n_segments), -(-width * group // rows))
+        at_once = _power_of_two_within(sizes.rescored_values / (width * group * n_features))
+        groups = max(sizes.rescored_values // (group * n_features), 1)
+        return Plan(kind, slots, width, group, queries, rows, segment, (at_once, groups))
 
     plans: list[Plan] = []
-    filters = ["boxes"] if boxed else _sketch_filters(metric, shape, sizes.narrow_products)
+    filters: list[Filter] = ["boxes"] if boxed else _sketch_filters(metric, shape)
     width = _first_width(filters[0], k, n_features) if filters else n_rows
     while n_rows * n_features > tuning.EXHAUSTIVE_VALUES:
-        group = tuning.LEAF_ROWS if boxed else min(_group_size(shape, width), row_tile)
+        group = tuning.LEAF_ROWS if boxed else min(_group_size(shape, width), row_tile(n_rows))
         if 2 * width * group > n_rows:
             break
         plans.append(plan(filters[min(len(plans), len(filters) - 1)], width, group))
@@ -52,21 +60,36 @@ def ladder(metric: Metric, shape: tuple[int, int], k: int, boxed: bool = False) 
 
 
 def slots_for(k: int, n_rows: int) -> int:
-    return min(_bucket(math.ceil(tuning.FIRST_WIDTH[0] * k) + tuning.FIRST_WIDTH[1]), n_rows)
+    return min(_bucket(int(tuning.FIRST_WIDTH[0] * k) + tuning.FIRST_WIDTH[1]), n_rows)
 
 
 def can_sketch(metric: Metric) -> bool:
     return metric.name == "cosine" or metric.p in (1, 2, math.inf)
 
 
-def _sketch_filters(metric: Metric, shape: tuple[int, int], narrow: bool) -> list[Filter]:
+def row_tile(n_rows: int) -> int:
+    return min(tuning.sizes().row_tile, power_of_two(n_rows))
+
+
+def kept_filter(metric: Metric, shape: tuple[int, ...]) -> Filter | None:
+    """The filter, if any, whose form of the rows is worth making once and keeping."""
+    first = _sketch_filters(metric, shape)[0]
+    n_bytes = math.prod(shape) * (2 if first == "bfloat16" else 4)
+    return first if first != "differences" and n_bytes <= tuning.sizes().kept_bytes else None
+
+
+def _sketch_filters(metric: Metric, shape: tuple[int, ...]) -> list[Filter]:
     """A filter for each attempt, ever more accurate; the last is repeated."""
     if not can_sketch(metric):
         return []
     if metric.p in (1, math.inf):
         return ["differences"]
     pays = shape[1] >= tuning.NARROW_FROM_FEATURES and math.prod(shape) >= tuning.NARROW_FROM_VALUES
-    return ["bfloat16" if narrow and pays else "float32", "float32", "differences"]
+    return [
+        "bfloat16" if tuning.sizes().narrow_products and pays else "float32",
+        "float32",
+        "differences",
+    ]
 
 
 def _first_width(kind: Filter, k: int, n_features: int) -> int:
@@ -75,7 +98,7 @@ def _first_width(kind: Filter, k: int, n_features: int) -> int:
         side = tuning.BOX_RULES[n_features][1] ** (1 / n_features)
         return _bucket(math.ceil((side + (k / tuning.LEAF_ROWS) ** (1 / n_features)) ** n_features))
     factor, extra = tuning.FIRST_NARROW_WIDTH if kind == "bfloat16" else tuning.FIRST_WIDTH
-    return _bucket(math.ceil(factor * k) + extra)
+    return _bucket(int(factor * k) + extra)
 
 
 def _group_size(shape: tuple[int, int], width: int) -> int:

@@ -8,8 +8,7 @@ from jax import Array, lax
 
 from jaxclf._pytrees import exportable, pytree, static
 from jaxclf._sharding import map_shards, shard_count
-from jaxclf._tiling import map_tiles
-from jaxclf._tuning import knn as tuning
+from jaxclf._tiling import map_tiles, pad_rows, round_up
 from jaxclf.knn import _boxes, _sketch
 from jaxclf.knn._metrics import Metric, MetricLike, distances
 from jaxclf.knn._plans import Plan, can_sketch, ladder
@@ -43,8 +42,7 @@ class Index:
 
 def fit_sketches(rows: Array, n_rows: Array, metric: Metric) -> _sketch.Sketch | None:
     def fit(number: Array, shard: Array, n_rows: Array) -> _sketch.Sketch:
-        n_real = _real_rows(number, shard, n_rows)
-        return _sketch.fit_sketch(metric, shard, n_real, tuning.sizes().row_tile)
+        return _sketch.fit_sketch(metric, shard, _real_rows(number, shard, n_rows))
 
     return map_shards(fit, lax.stop_gradient(rows), n_rows) if can_sketch(metric) else None
 
@@ -65,8 +63,10 @@ def attempt(
     ) -> Any:
         rows, sketch = own[0], jax.tree.map(lambda leaf: leaf[0], own[1])
         n_real = _real_rows(number, rows, n_rows)
+        first_index = jnp.int32(number) * len(rows)
+        rows = pad_rows(rows, round_up(len(rows), plan.row_tile))
         if plan.filter == "none":
-            groups = lax.broadcasted_iota(jnp.int32, (len(rows), len(queries)), 0)
+            groups = lax.broadcasted_iota(jnp.int32, (plan.width, len(queries)), 0)
         elif plan.filter == "boxes":
             groups, decides = _boxes.shortlist(boxes, metric, queries, plan.width, dtype)
         else:
@@ -75,7 +75,7 @@ def attempt(
         positions = members_of(groups, plan.group)
         found = _rescore(metric, rows, queries, groups, plan, dtype)
         found = jnp.where(positions < n_real, found, jnp.inf)
-        indices = positions + jnp.int32(number) * len(rows)
+        indices = positions + first_index
         if boxes is not None:
             indices = boxes.order.at[positions].get(mode="clip")
         ranks = None if boxes is None else indices
@@ -117,17 +117,18 @@ def _rescore(
     metric: Metric, rows: Array, queries: Array, groups: Array, plan: Plan, dtype: Any
 ) -> Array:
     """Direct distances, (candidates, queries), to the rows of each query's groups."""
-    groups_at_once = max(plan.rescored_values // (plan.group * rows.shape[1]), 1)
+    grouped = rows.reshape(-1, plan.group, rows.shape[1])
+    queries_at_once, groups_at_once = plan.rescored
 
     def for_queries(tile: tuple[Array, Array]) -> Array:
         def for_groups(some: Array) -> Array:
-            members = rows.at[members_of(some, plan.group).T].get(mode="clip")
-            found = distances(metric, tile[0][:, None], members, dtype)
-            return found.T.reshape(len(some), plan.group, -1)
+            members = grouped.at[some.T].get(mode="clip")
+            return distances(metric, tile[0][:, None, None], members, dtype).swapaxes(0, 1)
 
-        return map_tiles(for_groups, tile[1].T, groups_at_once).reshape(-1, len(tile[0])).T
+        found = map_tiles(for_groups, tile[1].T, groups_at_once)
+        return found.swapaxes(0, 1).reshape(len(tile[0]), -1)
 
-    return map_tiles(for_queries, (queries, groups.T), max(groups_at_once // len(groups), 1)).T
+    return map_tiles(for_queries, (queries, groups.T), queries_at_once).T
 
 
 def _real_rows(number: Array, shard: Array, n_rows: Array) -> Array:

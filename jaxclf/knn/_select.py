@@ -9,6 +9,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxclf._products import matmul
 from jaxclf._tiling import pad_rows, round_up
 from jaxclf._tuning.knn import SELECTION_FANOUT
 
@@ -53,11 +54,18 @@ def members_of(groups: Array, size: int) -> Array:
 
 
 def _by_threshold(values: Array, slots: int, count: Array | int, ranks: Array | None) -> Selection:
+    size = round_up(len(values), _WORD_BITS)
+    values = pad_rows(values, size, jnp.inf)
     if ranks is None:
         ranks = lax.broadcasted_iota(jnp.int32, values.shape, 0)
+        last = jnp.full(values.shape[1], size, jnp.int32)
+    else:
+        last = ranks.max(axis=0) + 1
+        ranks = jnp.concatenate([ranks, jnp.tile(last, (size - len(ranks), 1))])
     keys = _ordered_integers(values)
-    cut, is_clean = _threshold(keys, count, keys.min(axis=0), keys.max(axis=0))
-    last = ranks.max(axis=0)
+    # Each of `slots` runs has a key at or below its minimum, which narrows the search.
+    minima = keys[: size // slots * slots].reshape(-1, slots, keys.shape[1]).min(axis=0)
+    cut, is_clean = _threshold(keys, count, keys.min(axis=0), minima.max(axis=0))
     tie_keys = jnp.where(keys < cut, -1, jnp.where(keys == cut, ranks, last + 1))
     tie_cut, _ = _threshold(tie_keys, count, jnp.where(is_clean, last, 0), last)
     chosen = tie_keys <= tie_cut
@@ -78,7 +86,7 @@ def _threshold(keys: Array, count: Array | int, low: Array, high: Array) -> tupl
     def halve(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         low, high, _ = state
         middle = (low & high) + ((low ^ high) >> 1)  # their sum could overflow
-        below = (keys <= middle).sum(axis=0, dtype=jnp.int32)
+        below = _count(keys <= middle)
         low = jnp.where(below < count, middle + 1, jnp.where(below == count, middle, low))
         return jnp.minimum(low, high), jnp.where(below < count, high, middle), below == count
 
@@ -87,10 +95,16 @@ def _threshold(keys: Array, count: Array | int, low: Array, high: Array) -> tupl
     return cut, is_clean
 
 
+def _count(flags: Array) -> Array:
+    # XLA stores the flags before it adds them, so they are bytes; it adds the rest fastest as a
+    # product. float32 counts exactly up to 2**24, and a larger count only has to stay large.
+    subtotals = flags.reshape(-1, _WORD_BITS, flags.shape[1]).sum(axis=1, dtype=jnp.int8)
+    return matmul(jnp.ones(len(subtotals), jnp.float32), subtotals.astype(jnp.float32))
+
+
 def _positions_of(chosen: Array, slots: int) -> Array:
     """Where each column is true. Packing it into words leaves a short search and no scatter."""
-    flags = pad_rows(chosen, round_up(len(chosen), _WORD_BITS))
-    flags = flags.reshape(-1, _WORD_BITS, chosen.shape[1]).astype(jnp.int32)
+    flags = chosen.reshape(-1, _WORD_BITS, chosen.shape[1]).astype(jnp.int32)
     words = (flags << jnp.arange(_WORD_BITS, dtype=jnp.int32)[:, None]).sum(1, dtype=jnp.int32)
     counts = lax.population_count(words)
     starts = jnp.cumsum(counts, axis=0, dtype=jnp.int32) - counts

@@ -1,23 +1,22 @@
 """Shortlist rows by low-precision scores, with a bound on what their rounding can hide.
 
-The sketch of a point is the point centred, scaled by a power of two and rounded to float32. It is
-made a tile at a time and never stored. docs/knn.md derives the bound.
+The sketch of a point is the point centred, scaled by a power of two and rounded to float32.
+docs/knn.md derives the bound.
 """
 
-import functools
 import math
 from collections.abc import Callable
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxclf._products import matmul
 from jaxclf._pytrees import pytree
 from jaxclf._tiling import map_tiles, pad_rows, round_up
 from jaxclf._tuning.knn import FEATURES_PER_PASS, SKETCH_SAMPLE
 from jaxclf.knn._metrics import Metric, directions, norms, power_of_two_below
-from jaxclf.knn._plans import Plan
-from jaxclf.knn._select import smallest
+from jaxclf.knn._plans import Plan, kept_filter, row_tile
+from jaxclf.knn._select import Selection, smallest, take
 
 _ROUNDOFF = 2.0**-24
 _BFLOAT16_ROUNDOFF = 2.0**-8
@@ -29,6 +28,12 @@ _SCALE_MARGIN = 68
 _UNDERFLOW = 2.0**-60
 # Between integer points this close to the centre, every sum is an integer below 2**24.
 _EXACT_RADIUS = 2.0**11
+# Above any real score, and finite, because some products split their factors into parts.
+_PADDING_SCORE = 2.0**126
+# Three bfloat16 numbers add up to any float32.
+_NORM_COLUMNS = {"float32": 1, "bfloat16": 3}
+# Kept factors are stored as integers: XLA would widen all of a bfloat16 array to slice it.
+_BITS = {"float32": "uint32", "bfloat16": "uint16"}
 
 
 @pytree
@@ -39,9 +44,11 @@ class Sketch:
     """The farthest that rounding to bfloat16 moves a row's sketch."""
     is_exact: Array
     """Whether float32 scores the rows without rounding, as it does small integers."""
+    factors: Array | None
+    """The rows' side of the first filter's product, if it is small enough to keep."""
 
 
-def fit_sketch(metric: Metric, rows: Array, n_rows: Array, row_tile: int) -> Sketch:
+def fit_sketch(metric: Metric, rows: Array, n_rows: Array) -> Sketch:
     """The sketch for the first ``n_rows`` of ``rows``."""
     spots = (jnp.arange(SKETCH_SAMPLE, dtype=jnp.float32) / SKETCH_SAMPLE * n_rows).astype("int32")
     sample = _coordinates(metric, rows[spots])
@@ -51,15 +58,21 @@ def fit_sketch(metric: Metric, rows: Array, n_rows: Array, row_tile: int) -> Ske
     extreme = 2.0 ** (jnp.finfo(sample.dtype).maxexp - _SCALE_MARGIN)
     scale = jnp.clip(1 / power_of_two_below(jnp.where(spread > 0, spread, 1)), 1 / extreme, extreme)
 
-    def inspect(tile: Array) -> tuple[Array, Array]:
-        sketched = _project(metric, centre, scale, tile)
-        return _length(sketched - _narrow(sketched)), _is_exact(metric, scale, tile, sketched)
+    kept = kept_filter(metric, rows.shape)
 
-    narrowing, is_exact = map_tiles(inspect, rows, row_tile)
-    is_padding = jnp.arange(len(rows)) >= n_rows
-    return Sketch(
-        centre, scale, jnp.where(is_padding, 0, narrowing).max(), (is_exact | is_padding).all()
-    )
+    def inspect(tile: tuple[Array, Array]) -> tuple[Array, Array, Array | None]:
+        points, is_row = tile
+        sketched = _project(metric, centre, scale, points)
+        return (
+            jnp.where(is_row, _length(sketched - _narrow(sketched)), 0),
+            _is_exact(metric, scale, points, sketched) | ~is_row,
+            None if kept is None else _row_factors(kept, sketched, is_row).view(_BITS[kept]),
+        )
+
+    tile = row_tile(len(rows))
+    rows = pad_rows(rows, round_up(len(rows), tile))
+    narrowing, is_exact, factors = map_tiles(inspect, (rows, jnp.arange(len(rows)) < n_rows), tile)
+    return Sketch(centre, scale, narrowing.max(), is_exact.all(), factors)
 
 
 def shortlist(
@@ -69,12 +82,9 @@ def shortlist(
 
     The test takes each query's k-th smallest distance within its groups.
     """
-    project = functools.partial(_project, metric, sketch.centre, sketch.scale)
-    sketched = project(queries)
-    minima = _group_minima(
-        project, _scorer(metric, sketched, plan), rows, n_rows, len(queries), plan
-    )
-    groups, floor = smallest(minima, plan.width)
+    sketched = _project(metric, sketch.centre, sketch.scale, queries)
+    scores = _scorer(sketch, metric, rows, n_rows, sketched, plan)
+    groups, floor = _best_groups(scores, (len(rows), len(queries)), n_rows, plan)
 
     is_exact = sketch.is_exact & _is_exact(metric, sketch.scale, queries, sketched)
     if plan.filter == "bfloat16":
@@ -87,48 +97,67 @@ def shortlist(
     return groups, decides
 
 
-def _group_minima(
-    project: Callable[[Array], Array],
-    score: Callable[[Array, Array], Array],
-    rows: Array,
-    n_rows: Array,
-    n_queries: int,
-    plan: Plan,
-) -> Array:
-    tile = plan.row_tile
-    rows = pad_rows(rows, round_up(len(rows), tile)).reshape(-1, tile, rows.shape[1])
+def _best_groups(
+    scores: Callable[[Array], Array], shape: tuple[int, int], n_rows: Array, plan: Plan
+) -> Selection:
+    """The groups with the lowest minimum scores, for a (rows, queries) ``shape`` of scores."""
+    groups_per_tile = plan.row_tile // plan.group
 
-    def add_tile(number: Array, minima: Array) -> Array:
+    def best_in_segment(first: Array) -> tuple[Selection, Array]:
+        def add_tile(number: Array, minima: Array) -> Array:
+            reduced = scores(first + number).reshape(-1, plan.group, shape[1]).min(axis=1)
+            return lax.dynamic_update_index_in_dim(minima, reduced, number, axis=0)
+
+        minima = jnp.full((plan.segment, groups_per_tile, shape[1]), jnp.inf, jnp.float32)
+        n_tiles = jnp.minimum(-(-n_rows // plan.row_tile) - first, plan.segment)
+        minima = lax.fori_loop(jnp.int32(0), n_tiles, add_tile, minima).reshape(-1, shape[1])
+        groups, floor = smallest(minima, plan.width)
+        return Selection(first * groups_per_tile + groups, floor), take(minima, groups)
+
+    firsts = jnp.arange(0, shape[0] // plan.row_tile, plan.segment, dtype=jnp.int32)
+    if len(firsts) == 1:
+        return best_in_segment(jnp.int32(0))[0]
+    (groups, floors), minima = lax.map(best_in_segment, firsts)
+    best = smallest(minima.reshape(-1, shape[1]), plan.width)
+    groups = take(groups.reshape(-1, shape[1]), best.positions)
+    return Selection(groups, jnp.minimum(best.floor, floors.min(axis=0)))
+
+
+def _scorer(
+    sketch: Sketch, metric: Metric, rows: Array, n_rows: Array, queries: Array, plan: Plan
+) -> Callable[[Array], Array]:
+    """A function from the number of a tile of rows to its (rows, queries) scores."""
+    tile, n_tiles = plan.row_tile, len(rows) // plan.row_tile
+    is_kept = sketch.factors is not None and sketch.factors.dtype == _BITS.get(plan.filter, bool)
+    tiles = (sketch.factors if is_kept else rows).reshape(n_tiles, tile, -1)
+    if plan.filter != "differences":
+        right = _query_factors(plan.filter, queries)
+
+    def scores(number: Array) -> Array:
+        if is_kept:
+            return matmul(tiles[number].view(plan.filter), right, jnp.float32)
         is_row = number * tile + jnp.arange(tile, dtype=jnp.int32) < n_rows
-        scores = score(project(rows[number]), is_row[:, None])
-        reduced = scores.reshape(-1, plan.group, n_queries).min(axis=1)
-        return lax.dynamic_update_index_in_dim(minima, reduced, number, axis=0)
+        sketched = _project(metric, sketch.centre, sketch.scale, tiles[number])
+        if plan.filter == "differences":
+            return _difference_scores(metric.p or 2, queries, sketched, is_row[:, None])
+        return matmul(_row_factors(plan.filter, sketched, is_row), right, jnp.float32)
 
-    minima = jnp.full((len(rows), tile // plan.group, n_queries), jnp.inf, jnp.float32)
-    return lax.fori_loop(jnp.int32(0), -(-n_rows // tile), add_tile, minima).reshape(-1, n_queries)
-
-
-def _scorer(metric: Metric, queries: Array, plan: Plan) -> Callable[[Array, Array], Array]:
-    """A function from sketched rows, and which of them are real, to (rows, queries) scores."""
-    if plan.filter == "differences":
-        return functools.partial(_difference_scores, metric.p or 2, queries)
-    return functools.partial(_product_scores, plan.filter == "bfloat16", queries)
+    return scores
 
 
-def _product_scores(narrow: bool, queries: Array, rows: Array, is_row: Array) -> Array:
-    """‖x‖² - 2x·q in one product, with the norms as extra columns."""
-    if narrow:
-        rows, queries = _narrow(rows), _narrow(queries)
-    parts = [jnp.where(is_row, (rows * rows).sum(axis=1, keepdims=True), 2 * _LIMIT**2.5)]
-    if narrow:  # three bfloat16 add up to any float32
-        for _ in range(2):
-            parts[-1:] = _narrow(parts[-1]), parts[-1] - _narrow(parts[-1])
-    left = jnp.concatenate([rows, *parts], axis=1)
-    right = jnp.concatenate([-2 * queries.T, jnp.ones((len(parts), len(queries)), jnp.float32)])
-    if not narrow:
-        return matmul(left, right)
-    factors = left.astype(jnp.bfloat16), right.astype(jnp.bfloat16)
-    return jnp.matmul(*factors, precision="highest", preferred_element_type=jnp.float32)
+def _row_factors(dtype: str, rows: Array, is_row: Array) -> Array:
+    """[x, ‖x‖²], whose product with `_query_factors` is the score ‖x‖² - 2x·q."""
+    rows = _narrow(rows) if dtype == "bfloat16" else rows
+    parts = [jnp.where(is_row, (rows * rows).sum(axis=1), _PADDING_SCORE)[:, None]]
+    while len(parts) < _NORM_COLUMNS[dtype]:
+        parts[-1:] = _narrow(parts[-1]), parts[-1] - _narrow(parts[-1])
+    return jnp.concatenate([rows, *parts], axis=1).astype(dtype)
+
+
+def _query_factors(dtype: str, queries: Array) -> Array:
+    queries = _narrow(queries) if dtype == "bfloat16" else queries
+    ones = jnp.ones((_NORM_COLUMNS[dtype], len(queries)), jnp.float32)
+    return jnp.concatenate([-2 * queries.T, ones]).astype(dtype)
 
 
 def _difference_scores(p: float, queries: Array, rows: Array, is_row: Array) -> Array:
@@ -188,6 +217,10 @@ def _is_exact(metric: Metric, scale: Array, points: Array, sketched: Array) -> A
         (_length(sketched) < _EXACT_RADIUS * scale) & (scale <= 1) & (scale >= 1 / _EXACT_RADIUS)
     )
     return (points == jnp.round(points)).all(axis=1) & is_small
+
+
+def matmul(a: Array, b: Array, result_dtype: Any) -> Array:
+    return jnp.matmul(a, b, precision="highest", preferred_element_type=result_dtype)
 
 
 def _narrow(values: Array) -> Array:
