@@ -25,6 +25,7 @@ class Kernel(abc.ABC):
     """The base of all kernels."""
 
     gamma: Any
+    """None, inside the library, means that the rows are already weighted."""
     shift_invariant: ClassVar[bool] = False
     """Whether moving all rows alike leaves the values as they are."""
 
@@ -44,8 +45,9 @@ class Kernel(abc.ABC):
         return (self._weigh(X) * X).sum(-1)
 
     def between(self, A: Array, a_norms: Array, B: Array, b_norms: Array) -> Array:
-        """The matrix for rows whose norms are known, unchecked. ``B`` should be the shorter."""
-        return self.from_products(row_products(A, self._weigh(B)), a_norms[:, None], b_norms)
+        """The matrix for rows whose norms are known, unchecked."""
+        A, B = (self._weigh(A), B) if len(A) < len(B) else (A, self._weigh(B))
+        return self.from_products(row_products(A, B), a_norms[:, None], b_norms)
 
     def faults(self, n_features: int) -> Faults:
         """What is wrong with the parameters, for data of this width."""
@@ -62,7 +64,7 @@ class Kernel(abc.ABC):
         }
 
     def _weigh(self, X: Array) -> Array:
-        return X * jnp.asarray(self.gamma, X.dtype)
+        return X if self.gamma is None else X * jnp.asarray(self.gamma, X.dtype)
 
 
 @pytree

@@ -1,9 +1,10 @@
 """Sizes and thresholds of the SVC's solver and of its predictions."""
 
 import os
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 
 from jaxclf import _tuning
 from jaxclf._tiling import bucket, power_of_two, round_up
@@ -12,17 +13,20 @@ from jaxclf._tiling import bucket, power_of_two, round_up
 # The step grows by this much each time, until the measured curvature objects.
 STEP_GROWTH = 1.03
 CURVATURE_MARGIN = 1.1
-# Beyond this, choosing a fresh block gains more than refining the present one.
-BLOCK_STEPS = 400
-# Exact steps cost the cube of their block, and need about one step for each row.
-EXACT_BLOCK = 128
+# By bytes in a float. Beyond this a fresh block gains more; or in float64, exact steps do.
+BLOCK_STEPS = {4: 1200, 8: 400}
+# Factorisations that may follow them. Each costs about as much as those 400 steps.
+EXACT_FACES = 4
 
 # --- Working sets ---
-# A part is solved until its violation is this share of the whole's; more is soon undone.
-BLOCK_REDUCTION = 0.3
-SHORTLIST_REDUCTION = 0.1
+# Up to this many rows, the cost of a call matters more than the cost of kernel values.
+SMALL_PROBLEM = 3072
+# A traced fit cannot change its plan, and takes a problem of up to this many rows to be easy.
+PRESUMED_EASY = 1024
+# From this many features, a CPU reads a stored kernel value faster than it computes one.
+WIDE = 200
 # Blocks solved within one shortlist, by bytes in a float. It bounds the wait for Ctrl-C.
-BLOCKS_PER_SHORTLIST = {4: 64, 8: 16}
+BLOCKS_PER_SHORTLIST = {4: 48, 8: 12}
 
 # Free rows factorised to precondition the derivative of a fit; it costs their cube.
 PRECONDITIONER_BLOCK = 2048
@@ -30,8 +34,12 @@ PRECONDITIONER_BLOCK = 2048
 # --- Precision ---
 # Aim a little inside tol, so that rounding seldom forces another round.
 TOL_MARGIN = 0.8
+# The gradient's error, in units of epsilon × the typical kernel error × ‖β‖.
+NOISE_FACTOR = 3
 # With a typical kernel error of more epsilons than this, float32 is not tried.
-FLOAT32_ERROR_SCALE = 1e4
+FLOAT32_KERNEL_ERROR = 1e4
+# Nor if the gradient's error would be more epsilons than this, with every α at C.
+FLOAT32_GRADIENT_ERROR = 1e6
 # Nor with C or kernel values beyond this or its inverse, since they get squared and multiplied.
 FLOAT32_RANGE = 1e9
 # With squared norms above this, even float64 needs direct differences for the RBF kernel.
@@ -50,12 +58,27 @@ FEATURES_PER_EXPONENTIAL = 100
 HOST_TILE = 2**21
 
 
-def float32_steps(n_rows: int) -> int:
+def block_aim(violation: Any, size: int) -> Any:
+    """The violation that a block is solved to; the next block would undo more."""
+    return (0.15 if size <= 128 else 0.3) * violation
+
+
+def shortlist_aim(violation: Any, size: int) -> Any:
+    """The same for a shortlist. Near the end it holds every row that matters, so aim further."""
+    return 0.05 * violation * violation.clip(max=1)
+
+
+def easy_steps(n_rows: int) -> int:
+    """Gradient steps for which a padded problem counts as easy; 0 if its plan is the same anyway."""
+    return 2_000 if plan(n_rows, 1) != plan(n_rows, 1, easy=False) else 0
+
+
+def float32_steps(n_rows: Any) -> Any:
     """Gradient steps after which a problem counts as ill-conditioned and moves to float64."""
     return 5_000 + 20 * n_rows
 
 
-def stall_steps(n_rows: int) -> int:
+def stall_steps(n_rows: Any) -> Any:
     """Gradient steps after which a problem is given up."""
     return 400_000 + 400 * n_rows
 
@@ -85,33 +108,56 @@ def plan(
     cache_bytes: float = 200 * 2**20,
     *,
     shrinking: bool = True,
-    on_host: bool = False,
+    easy: bool = True,
 ) -> Plan:
-    """The sizes for one two-class problem."""
+    """The sizes for one two-class problem. Small blocks suit an ``easy`` one: few rows are free."""
     if _on_cpu():
-        # A 512-row float32 block just fits a core's second-level cache.
-        block = min(n_rows, 128 if n_rows <= 2048 else 512)
-        shortlist = 2048 if n_rows < 12_000 or n_features >= 256 else 4096
-        shortlist *= 4 if n_rows > 150_000 else 1
-        tile, check_every = (2048, 256 if n_rows > 2048 else 128), 8
+        # A 512-row float32 block about fills a core's second-level cache.
+        block = min(n_rows, 128 if easy and n_rows <= SMALL_PROBLEM else 512)
+        shortlist = 2048 if n_rows < 12_000 else 4096 if n_rows < 150_000 else 16_384
+        tile, check_every = (
+            (2048, 128 if n_rows <= SMALL_PROBLEM else 256),
+            4 if block <= 128 else 8,
+        )
     else:
         block, shortlist = min(n_rows, 2048), 16_384
         tile, check_every = (65_536, 2048), 32
-    if on_host:
-        largest = max(block, power_of_two(int((cache_bytes / 8) ** 0.5)) // 2)
-        sizes: tuple[int, ...] = (min(n_rows, largest), block)
-    elif shrinking and n_rows > 1.5 * shortlist:
-        sizes = (shortlist, block)
-    else:
-        sizes = (block,)
-    store = on_host or (len(sizes) > 1 and worth_storing(shortlist, n_features, cache_bytes))
+    sizes = (shortlist, block) if shrinking and n_rows > 1.5 * shortlist else (block,)
+    store = len(sizes) > 1 and worth_storing(shortlist, n_features, cache_bytes)
     return Plan(sizes, store, check_every, tile, lockstep=not _on_cpu())
 
 
+def stepped_plan(n_rows: int, cache_bytes: float, easy: bool) -> Plan:
+    """The sizes for a problem on a row cache."""
+    traced = plan(n_rows, WIDE, cache_bytes, easy=easy)
+    block = traced.sizes[-1]
+    if n_rows <= SMALL_PROBLEM:  # one stored shortlist saves many calls from Python
+        sizes: tuple[int, ...] = (n_rows, block)
+    else:
+        sizes = (block,) if _cache_suffices(n_rows, cache_bytes) else (2048, block)
+    return traced._replace(sizes=sizes, store_shortlist=True)
+
+
+def worth_caching(n_rows: int, n_features: int, cache_bytes: float) -> bool:
+    """Whether a row cache on the host beats computing dense rows again."""
+    costly = _on_cpu() and n_features >= WIDE and n_rows > SMALL_PROBLEM
+    return costly and _cache_suffices(n_rows, cache_bytes)
+
+
+def _cache_suffices(n_rows: int, cache_bytes: float) -> bool:
+    """Free rows are used again and again, and are seldom more than an eighth of all."""
+    return 4 * n_rows * (n_rows / 8) <= cache_bytes
+
+
+def rows_per_fill(n_rows: int) -> int:
+    """Kernel rows that a cache computes at once."""
+    return max(min(power_of_two(HOST_TILE // n_rows), 128), 16)
+
+
 def worth_storing(n_rows: int, n_features: int, cache_bytes: float) -> bool:
-    """Whether to keep a square kernel matrix. A CPU recomputes narrow rows faster than it reads."""
+    """Whether to form a square kernel matrix once, and keep it on the device."""
     if _on_cpu():
-        return n_features >= 200 and 8 * n_rows**2 <= cache_bytes
+        return n_features >= WIDE and n_rows <= 4096 and 8 * n_rows**2 <= cache_bytes
     return 8 * n_rows**2 <= max(cache_bytes, _free_bytes() / 4)
 
 
@@ -155,12 +201,17 @@ def vector_tile(n_vectors: int, n_classes: int) -> int:
 
 def first_chunk(n_rows: int) -> int:
     """Working sets in the first call, before any has been timed."""
-    return 16 if n_rows <= 2048 else 1
+    return 16 if n_rows <= SMALL_PROBLEM else 1
 
 
-def shortest_alike(n_rows: int) -> int:
-    """Problems longer than this are padded to ``n_rows``, to save compiling another shape."""
-    return n_rows // 4 if n_rows > 512 else 0
+def share_a_shape(lengths: np.ndarray) -> int:
+    """How many of these falling lengths to pad like the first. Another shape is a compilation."""
+    n_rows = padded_rows(int(lengths[0]))
+    if n_rows <= 512:
+        return len(lengths)
+    close = np.count_nonzero(lengths > 0.7 * n_rows)
+    enough_to_save = (n_rows - lengths[close:]).sum() > 16 * n_rows
+    return max(int(close if enough_to_save else np.count_nonzero(lengths > n_rows / 4)), 1)
 
 
 def expansion_tile(n_points: int) -> int:

@@ -12,6 +12,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from jaxclf import kernels
 from jaxclf._devices import working_on
+from jaxclf._memory import require_memory
 from jaxclf._monitor import Monitor
 from jaxclf._sharding import mesh_for
 from jaxclf._status import Status
@@ -304,6 +305,9 @@ class SVC(Classifier):
 
     def _decision_values(self, X: Rows) -> np.ndarray:
         two = len(self.classes_) == 2
+        if self.decision_function_shape == "ovo":
+            size = 16 * X.shape[0] * len(self.intercept_)
+            require_memory(size, "A value for every pair", "Use decision_function_shape='ovr'.")
         summary = pair_values if two or self.decision_function_shape == "ovo" else class_scores
         with working_on(self.device):
             values = self._predictor().summarise(X, summary)

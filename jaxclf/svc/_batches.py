@@ -64,8 +64,8 @@ def _groups(source: Source, sizes: list[int]) -> Iterator[tuple[np.ndarray, tupl
     while len(waiting):
         longest = int(lengths[waiting[0]])
         n_rows = longest if source.masks_rows else tuning.padded_rows(longest)
-        alike = np.count_nonzero(lengths[waiting] > tuning.shortest_alike(n_rows))
-        size = tuning.batch_size(int(alike), n_rows, source.row_width, source.workers)
+        alike = tuning.share_a_shape(lengths[waiting])
+        size = tuning.batch_size(alike, n_rows, source.row_width, source.workers)
         n_batches = -(-alike // size)
         for members in np.array_split(waiting[:alike], n_batches):
             yield members, (size, n_rows)

@@ -39,7 +39,7 @@ def solve(
     points: Computed, y: Array, lower: Array, upper: Array, beta: Array, tol: Array, limit: Array
 ) -> Result:
     """Solve in rounds, each of which ends by computing the gradient again from scratch."""
-    plan = tuning.plan(*points.X.shape)
+    plan = tuning.plan(*points.X.shape, easy=len(y) <= tuning.PRESUMED_EASY)
     every_row = jnp.arange(len(y), dtype=jnp.int32)
     epsilon = jnp.finfo(y.dtype).eps
     used = lower < upper
@@ -58,9 +58,9 @@ def solve(
         steps_left = jnp.where(last.number > 0, limit - last.steps, 0)
         centred = last.gradient - optimality.midpoint(last.beta, last.gradient, lower, upper)
         aim = tuning.TOL_MARGIN * jnp.maximum(tol - last.allowance, tol / 4)
-        problem = Problem(centred, lower - last.beta, upper - last.beta, aim, steps_left)
+        problem = Problem(centred, lower - last.beta, upper - last.beta, aim, steps_left, noise)
         start = _working_set.init(problem)
-        state = _working_set.run(points, problem, start, plan, _UNLIMITED, noise)
+        state = _working_set.run(points, problem, start, plan, _UNLIMITED)
         beta = _working_set.add_within(last.beta, state.x, lower, upper, y.dtype)
         beta = optimality.balance(beta, lower, upper)
         gradient = points.matvec(every_row, beta, plan.tile) - y
@@ -86,9 +86,8 @@ def solve(
     zero, nothing = jnp.int32(0), jnp.zeros((), y.dtype)
     first = _Round(beta, -y, nothing, nothing, zero, zero, jnp.array(True))
     last = lax.while_loop(unfinished, next_round, first)
-    overlapping = jnp.isinf(upper - lower).any() & ~optimality.separates(
-        last.violation + last.allowance
-    )
+    # The two margins are 2 apart, so a smaller violation shows that the classes are separated.
+    overlapping = jnp.isinf(upper).any() & (last.violation + last.allowance >= 2)
     status = jnp.select(
         [~jnp.isfinite(last.gradient).all(), proven(last), overlapping, last.steps >= limit],
         [Status.DIVERGED, Status.CONVERGED, Status.NOT_SEPARABLE, Status.STALLED],

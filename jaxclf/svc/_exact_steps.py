@@ -1,18 +1,20 @@
-"""Exact steps on a few variables, for blocks too ill-conditioned for gradient steps alone."""
+"""Exact steps on a block's free variables, where it is too ill-conditioned for gradient steps."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.scipy.linalg import cho_solve
+from jax.scipy.linalg import solve_triangular
 
 from jaxclf._products import matmul
 from jaxclf.svc._optimality import intercept, is_free
 from jaxclf.svc._qp import Problem
 
-# In epsilons of the matrix. An indefinite kernel needs more, and gets it by steps of 100.
-_FIRST_RIDGE = 64.0
+# In epsilons of the matrix. A large ridge keeps the inverse accurate while many variables are
+# pinned; smaller ones then reach the flattest directions.
+_FIRST_RIDGE = 1e6
+_RIDGE_AFTER_SUCCESS = 0.05
+_RIDGE_AFTER_FAILURE = 1e3
 
 
 def centre(values: Array, face: Array) -> Array:
@@ -22,52 +24,75 @@ def centre(values: Array, face: Array) -> Array:
     return jnp.where(face, values - values.sum(-1, keepdims=True) / count, 0)
 
 
-def face_inverse(K: Array, face: Array, ridge: Array | float) -> Callable[[Array], Array]:
-    """Multiply by the inverse of K + ridge on the range of `centre`; NaN if it has none."""
+def face_inverse(K: Array, face: Array, ridge: Array | float) -> Array:
+    """The inverse of K + ridge on the range of `centre`, and 0 off it; NaN if there is none."""
     size = jnp.abs(K.diagonal()).max() + jnp.finfo(K.dtype).tiny ** 0.5
     # The last two terms only fill in the directions that `centre` removes.
-    matrix = centre(centre(K, face).T, face) + jnp.where(face[:, None] & face, size / len(K), 0)
-    matrix += jnp.diag(size * jnp.where(face, ridge * jnp.finfo(K.dtype).eps, 1).astype(K.dtype))
+    matrix = centre(centre(K / size, face).T, face) + (face[:, None] & face) / K.dtype.type(len(K))
+    matrix += jnp.diag(jnp.where(face, ridge * jnp.finfo(K.dtype).eps, 1).astype(K.dtype))
     factor = lax.linalg.cholesky(matrix, symmetrize_input=False)
-    return lambda vector: centre(cho_solve((factor, True), centre(vector, face)), face)
+    root = centre(solve_triangular(factor, jnp.eye(len(K), dtype=K.dtype), lower=True), face)
+    return matmul(root.T, root) / size
 
 
 class _Iterate(NamedTuple):
     x: Array
     gradient: Array
-    face: Array
     ridge: Array
-    steps: Array
+    faces: Array
 
 
-def solve(K: Array, problem: Problem) -> Array:
-    """An active-set method: head for the minimum on a face, and pin each variable that is stopped.
+def improve(K: Array, problem: Problem, x: Array, gradient: Array, most_faces: Array) -> Array:
+    """An active-set method: release every variable that wants to move, descend, and repeat."""
+    lower, upper = problem.lower, problem.upper
 
-    At a face's minimum, every pinned variable that wants to move is released.
+    def unfinished(it: _Iterate) -> Array:
+        return (problem.violation(it.x, it.gradient) > problem.tol) & (it.faces < most_faces)
+
+    def next_face(it: _Iterate) -> _Iterate:
+        pull = -it.gradient - intercept(it.x, it.gradient, lower, upper)
+        face = is_free(it.x, lower, upper) | jnp.where(pull > 0, it.x < upper, it.x > lower)
+        inverse = face_inverse(K, face, it.ridge)
+        x = _descend(inverse, face, it.x, matmul(inverse, pull), problem)
+        gradient = problem.gradient + matmul(K, x)
+        # False for NaN too. Either way the ridge was too small, for rounding or for the kernel.
+        fell = matmul(x - it.x, gradient - it.gradient - 2 * pull) <= 0
+        x, gradient = jnp.where(fell, jnp.stack([x, gradient]), jnp.stack([it.x, it.gradient]))
+        ridge = it.ridge * jnp.where(fell, _RIDGE_AFTER_SUCCESS, _RIDGE_AFTER_FAILURE)
+        return _Iterate(x, gradient, ridge, it.faces + 1)
+
+    start = _Iterate(x, gradient, jnp.array(_FIRST_RIDGE, K.dtype), jnp.int32(0))
+    return lax.while_loop(unfinished, next_face, start).x
+
+
+class _Descent(NamedTuple):
+    x: Array
+    direction: Array
+    face: Array
+    pins: Array
+    n_pins: Array
+    arrived: Array
+
+
+def _descend(inverse: Array, face: Array, x: Array, direction: Array, problem: Problem) -> Array:
+    """Head for the face's minimum, pinning each variable that meets a bound on the way.
+
+    A pin takes one rank off the inverse, leaving ``inverse - pinsᵀ pins``: no new factorisation.
     """
     lower, upper = problem.lower, problem.upper
 
-    def released(x: Array, gradient: Array) -> Array:
-        pull = -gradient - intercept(x, gradient, lower, upper)
-        return is_free(x, lower, upper) | jnp.where(pull > 0, x < upper, x > lower)
-
-    def unfinished(it: _Iterate) -> Array:
-        return (problem.violation(it.x, it.gradient) > problem.tol) & (it.steps < problem.max_steps)
-
-    def step(it: _Iterate) -> _Iterate:
-        direction = -face_inverse(K, it.face, it.ridge)(it.gradient)
-        failed = ~jnp.isfinite(direction).all()
-        direction = jnp.where(failed, 0, direction)
+    def advance(at: _Descent) -> _Descent:
+        direction = centre(at.direction, at.face)
         target = jnp.where(direction > 0, upper, lower)
-        room = jnp.where(direction == 0, jnp.inf, (target - it.x) / direction)
-        length = jnp.minimum(room.min(), 1)
-        stopped = room <= length
-        x = jnp.where(stopped, target, jnp.clip(it.x + length * direction, lower, upper))
-        gradient = problem.gradient + matmul(K, x)
-        face = jnp.where(stopped.any(), it.face & ~stopped, released(x, gradient))
-        return _Iterate(x, gradient, face, it.ridge * jnp.where(failed, 100, 1), it.steps + 1)
+        room = jnp.where(direction == 0, jnp.inf, (target - at.x) / direction)
+        first = room.argmin()
+        length = jnp.minimum(room[first], 1)
+        x = jnp.where(room <= length, target, jnp.clip(at.x + length * direction, lower, upper))
+        column = inverse[first] - matmul(at.pins[:, first], at.pins)
+        direction = (1 - length) * (direction - column * (direction[first] / column[first]))
+        pins = at.pins.at[at.n_pins].set(column * lax.rsqrt(column[first]))
+        going_on = (length < 1) & (column[first] > 0) & (at.n_pins + 1 < len(pins))
+        return _Descent(x, direction, at.face.at[first].set(False), pins, at.n_pins + 1, ~going_on)
 
-    zero = jnp.zeros_like(problem.gradient)
-    face = is_free(zero, lower, upper)
-    start = _Iterate(zero, problem.gradient, face, zero[0] + _FIRST_RIDGE, jnp.int32(0))
-    return lax.while_loop(unfinished, step, start).x
+    start = _Descent(x, direction, face, jnp.zeros_like(inverse), jnp.int32(0), jnp.array(False))
+    return lax.while_loop(lambda at: ~at.arrived, advance, start).x

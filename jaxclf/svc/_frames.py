@@ -50,7 +50,7 @@ def framed(X: np.ndarray, kernel: Kernel, mesh: Mesh | None = None) -> tuple[Fra
     nowhere = np.zeros(X.shape[1])
     origin = X.mean(0, dtype=np.float64) if can_centre(kernel) else nowhere
     # With gamma inside the rows, they are of a size that float32 can hold.
-    frame = Frame(_with_unit_gamma(kernel), origin, np.sqrt(nowhere + kernel.gamma))
+    frame = Frame(_without_gamma(kernel), origin, np.sqrt(nowhere + kernel.gamma))
     rows = place_rows(X, mesh)
     points = frame.place(rows)
     if isinstance(kernel, RBF) and not np.asarray(points.norms).max() <= DIRECT_DIFFERENCE_NORM:
@@ -64,5 +64,5 @@ def repeat_rows(X: np.ndarray, size: int) -> np.ndarray:
     return X[np.arange(size) % len(X)]
 
 
-def _with_unit_gamma(kernel: Any) -> Kernel:
-    return kernel if isinstance(kernel, Linear) else dataclasses.replace(kernel, gamma=1.0)
+def _without_gamma(kernel: Any) -> Kernel:
+    return kernel if isinstance(kernel, Linear) else dataclasses.replace(kernel, gamma=None)

@@ -1,22 +1,18 @@
 """Kernel values that only the host can give: precomputed, a callable's, or of wide sparse rows."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
-import jax
 import numpy as np
-from jax import Array
 from scipy import sparse
 
 from jaxclf._tiling import dense
 from jaxclf._tuning import svc as tuning
 from jaxclf._types import Rows
 from jaxclf.kernels import Kernel
-from jaxclf.svc import _working_set
-from jaxclf.svc._operators import Stored
-from jaxclf.svc._qp import Problem
-from jaxclf.svc._sources import Advance, Limits
-from jaxclf.svc._working_set import State
+from jaxclf.svc._row_cache import RowCache, stepped
+from jaxclf.svc._sources import Limits
+from jaxclf.svc._working_set import Advance
 
 AnyKernel: TypeAlias = Kernel | Callable[[Any, Any], Any] | str
 """One of ours, a caller's function of two sets of rows, or "precomputed"."""
@@ -25,32 +21,8 @@ Entries = Callable[[np.ndarray, np.ndarray], np.ndarray]
 """K[rows, columns], computed on the host."""
 
 
-class _HostOperator(NamedTuple):
-    entries: Entries
-    rows: np.ndarray
-    dtype: Any
-
-    def take(self, rows: Array) -> Stored:
-        return Stored(self.block(rows, rows))
-
-    def block(self, rows: Array, columns: Array) -> Any:
-        indices = self.rows[np.asarray(rows)], self.rows[np.asarray(columns)]
-        return self.entries(*indices).astype(self.dtype)
-
-    def matvec(self, rows: Any, delta: Any, tile: Any = None, targets: Any = slice(None)) -> Any:
-        changed = np.flatnonzero(delta)
-        columns, weights = self.rows[np.asarray(rows)[changed]], np.asarray(delta)[changed]
-        targets = self.rows[targets]
-        total = np.zeros(len(targets))
-        step = max(tuning.HOST_TILE // len(targets), 1)
-        for start in range(0, len(columns), step):
-            chunk = slice(start, start + step)
-            total += weights[chunk] @ self.entries(columns[chunk], targets)
-        return total.astype(self.dtype)
-
-
 class HostSource:
-    """The same solver, with its outermost working sets stepped from Python."""
+    """Feeds the same solver, through a row cache."""
 
     fits_float32, masks_rows, row_width, workers = True, False, 1, 1
 
@@ -68,32 +40,35 @@ class HostSource:
             self.error_scale = kernel.error_scale(norms, norms.max())
         else:
             rows = np.arange(n_rows)
-            tiles = np.array_split(rows, min(-(-(n_rows**2) // tuning.HOST_TILE), n_rows))
-            sizes = [np.abs(self._entries(tile, rows)).max(1) for tile in tiles]
+            sizes = [np.abs(self._entries(tile, rows)).max(1) for tile in _tiles(rows, n_rows)]
             self.error_scale = np.concatenate(sizes).astype(np.float64)
 
-    def solver(self, rows: np.ndarray, dtype: np.dtype) -> Advance:
-        plan = tuning.plan(rows.shape[1], 0, self._limits.cache_bytes, on_host=True)
+    def solver(self, rows: np.ndarray, dtype: np.dtype, easy: bool) -> Advance:
+        share = self._limits.cache_bytes / len(rows)
 
-        def advance(problems: Problem, states: State, most_sets: int, noise: np.ndarray) -> State:
-            results = []
-            for p in range(len(rows)):
-                problem, state = jax.tree.map(lambda leaf, p=p: leaf[p], (problems, states))
-                operator = _HostOperator(self._entries, rows[p], dtype)
-                if _working_set.unfinished(problem, state, noise[p]):
-                    state = jax.device_get(_working_set.step(operator, problem, state, plan))
-                results.append(state)
-            return jax.tree.map(lambda *leaves: np.stack(leaves), *results)
+        def cache(own: np.ndarray) -> RowCache:
+            def block(rows: Any, columns: Any) -> np.ndarray:
+                return self._entries(own[np.asarray(rows)], own[np.asarray(columns)])
 
-        return advance
+            return RowCache(
+                block, lambda rows: self._entries(own[rows], own), len(own), share, dtype
+            )
+
+        return stepped(
+            [cache(own) for own in rows], tuning.stepped_plan(rows.shape[1], share, easy)
+        )
 
     def products(self, rows: np.ndarray, wanted: np.ndarray, beta: np.ndarray) -> np.ndarray:
         result = np.zeros_like(beta)
         for p in np.flatnonzero(wanted.any(1)):
-            operator = _HostOperator(self._entries, rows[p], np.float64)
-            everything = np.arange(rows.shape[1])
-            result[p, wanted[p]] = operator.matvec(everything, beta[p], targets=wanted[p])
+            support = np.flatnonzero(beta[p])
+            for tile in _tiles(np.flatnonzero(wanted[p]), len(support)):
+                result[p, tile] = self._entries(rows[p, tile], rows[p, support]) @ beta[p, support]
         return result
+
+
+def _tiles(rows: np.ndarray, n_columns: int) -> list[np.ndarray]:
+    return np.array_split(rows, min(len(rows) * n_columns // tuning.HOST_TILE + 1, len(rows)))
 
 
 def on_device(X: Rows, kernel: AnyKernel) -> bool:

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.scipy.sparse.linalg import cg
 
+from jaxclf._products import matmul
 from jaxclf._tiling import map_tiles
 from jaxclf._tuning import svc as tuning
 from jaxclf.svc import _optimality as optimality
@@ -79,7 +80,7 @@ def _solve_free(points: Computed, free: Array, target: Array) -> Array:
 
     def precondition(vector: Array) -> Array:
         vector = centre(vector, free)
-        inside = block_inverse(vector[rows])
+        inside = matmul(block_inverse, vector[rows])
         rest = (vector / size).at[rows].set(0)
         guess = rest.at[rows].set(
             jnp.where(jnp.isfinite(inside).all(), inside, vector[rows] / size)

@@ -24,6 +24,7 @@ class Ledger:
         self._source, self._rows, self._y = source, rows, y
         self.lower, self.upper = optimality.bounds(y, C)
         self.error_scale = np.where(C > 0, source.error_scale[rows], 0)
+        self.typical_scale = self.error_scale.sum(1) / np.count_nonzero(C, axis=1).clip(1)
         self.beta = optimality.balance(beta, self.lower, self.upper)
         self.gradient = -y
         self._error = np.zeros_like(y)

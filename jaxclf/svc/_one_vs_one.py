@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxclf._memory import require_memory
 from jaxclf._sharding import mesh_for
 from jaxclf._status import Status
 from jaxclf._tiling import dense
@@ -21,6 +22,9 @@ from jaxclf.svc._batches import Task
 from jaxclf.svc._host import AnyKernel, HostSource, on_device
 from jaxclf.svc._rounds import Solution, Stopping
 from jaxclf.svc._sources import DeviceSource, Limits, Source
+
+# Of a task and its solution: for each pair, and for each row in each pair.
+_BYTES_PER_PAIR, _BYTES_PER_ROW = 1000, 56
 
 
 class Machine(NamedTuple):
@@ -74,6 +78,13 @@ class Trainer:
 
         A start holds coefficients for every row, as `spread` gives them.
         """
+        n_pairs = self._n_classes * (self._n_classes - 1) // 2
+        require_memory(
+            len(costs)
+            * (_BYTES_PER_PAIR * n_pairs + _BYTES_PER_ROW * len(self._codes) * self._n_classes),
+            f"Fitting {n_pairs:,} pairs of classes",
+            "Use fewer classes: is y a label, and not a measurement?",
+        )
         problems = [self._tasks(*problem) for problem in zip(costs, starts, strict=True)]
         contested = [task for tasks in problems for task in tasks if _has_both_sides(task)]
         solved = iter(_batches.solve(self._source, contested, stopping, self._device))

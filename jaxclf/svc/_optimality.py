@@ -6,6 +6,9 @@ its gradient is Kβ - y. A row whose bounds are equal is masked: it takes no par
 
 from typing import Any
 
+# In units of the margin.
+_WIDEST_BLUR = 1e-3
+
 
 def bounds(y: Any, C: Any) -> tuple[Any, Any]:
     xp = y.__array_namespace__()
@@ -65,6 +68,9 @@ def balance(beta: Any, lower: Any, upper: Any) -> Any:
     return xp.clip(beta - share * (excess / xp.where(total > 0, total, 1)), lower, upper)
 
 
-def separates(found_violation: Any) -> Any:
-    """Whether a hard-margin β puts every row on its right side: the two margins are 2 apart."""
-    return found_violation < 2
+def margin_is_lost(noise: Any, upper: Any) -> Any:
+    """Whether a hard margin's multipliers have grown until rounding blurs the margin itself.
+
+    Without a margin they grow for ever, so this is how overlapping classes show.
+    """
+    return (noise > _WIDEST_BLUR) & (upper.max(-1) == float("inf"))

@@ -28,6 +28,8 @@ class Problem(NamedTuple):
     upper: Numeric
     tol: Numeric
     max_steps: Numeric
+    noise: Numeric
+    """The gradient's rounding error for ‖x‖ = 1; aiming below it is wasted."""
 
     def violation(self, x: Array, gradient: Array) -> Array:
         return violation(x, gradient, self.lower, self.upper)

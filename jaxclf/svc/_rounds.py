@@ -4,6 +4,7 @@ Each round has the traced solver find a correction to the ledger's β, and then 
 Rounds run in float32 while that gains ground, and in float64 after.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -16,7 +17,8 @@ from jaxclf.svc import _optimality as optimality
 from jaxclf.svc import _working_set
 from jaxclf.svc._ledger import Ledger
 from jaxclf.svc._qp import Problem
-from jaxclf.svc._sources import Advance, Source
+from jaxclf.svc._sources import Source
+from jaxclf.svc._working_set import Advance
 
 _OPEN = -1
 _FLOAT64_EPSILON = np.finfo(np.float64).eps
@@ -48,7 +50,7 @@ class Stopping(NamedTuple):
     monitor: Monitor
 
 
-@np.errstate(invalid="ignore", over="ignore")  # overflow is found, and reported as a status
+@np.errstate(all="ignore")  # overflow is found, and reported as a status
 def solve(
     source: Source, batch: Batch, stopping: Stopping, report: Callable[[np.ndarray], None]
 ) -> Solution:
@@ -57,72 +59,66 @@ def solve(
     ledger = Ledger(source, *batch)
     sizes = np.count_nonzero(batch.C, axis=1)
     limit = np.minimum(tuning.stall_steps(sizes) if max_steps is None else max_steps, 2**31 - 1)
-    typical_scale = ledger.error_scale.sum(1) / np.maximum(sizes, 1)
-    in_float32 = source.fits_float32 and _suits_float32(batch.C, ledger.error_scale, typical_scale)
+    easy_steps = tuning.easy_steps(batch.C.shape[1])
+    in_float32 = source.fits_float32 and _suits_float32(batch.C, ledger)
     steps, failures = np.zeros((2, len(sizes)), np.int64)
     violation = optimality.violation(*ledger.point)
-    solvers: dict[np.dtype, Advance] = {}
+    solver = functools.lru_cache(1)(functools.partial(source.solver, batch.rows))
 
     while True:
-        rounding = _FLOAT64_EPSILON * ledger.error_scale.max(1) * _norms(ledger.beta)
-        status = np.select(
-            [
-                np.isnan(violation + rounding) | (rounding == np.inf),
-                (violation <= tol) & (4 * rounding <= tol),
-                steps >= limit,
-                (violation <= np.maximum(tol, rounding)) | (failures >= _PATIENCE),
-                np.full(len(sizes), monitor.out_of_time),
-            ],
-            [
-                Status.DIVERGED,
-                Status.CONVERGED,
-                Status.STALLED if max_steps is None else Status.STEP_LIMIT,
-                Status.PRECISION_LIMIT,
-                Status.TIME_LIMIT,
-            ],
-            _OPEN,
-        )
+        status = _status(ledger, violation, stopping, steps >= limit, failures >= _PATIENCE)
         is_open = status == _OPEN
         if not is_open.any():
-            break
-        dtype: np.dtype[Any] = np.dtype(np.float32 if in_float32 else np.float64)
-        allowed = np.minimum(limit, tuning.float32_steps(sizes)) if in_float32 else limit
-        problem = _correction(ledger, tol, np.where(is_open, allowed - steps, 0), dtype)
-        if dtype not in solvers:
-            solvers[dtype] = source.solver(batch.rows, dtype)
-        noise = (np.finfo(dtype).eps * typical_scale).astype(dtype)
-        state = _run(solvers[dtype], problem, noise, monitor, report)
+            intercept, violation = optimality.intercept(*ledger.point), violation.clip(0)
+            return Solution(ledger.beta, intercept, violation, ledger.objective, steps, status)
+        if (
+            in_float32
+            and (is_open & ((failures > 0) | (steps >= tuning.float32_steps(sizes)))).any()
+        ):
+            in_float32, failures = False, np.zeros_like(failures)
+            ledger.forget_errors(is_open)
 
-        finite = np.isfinite(state.gradient).all(1)
-        ledger.add(problem.gradient, state, kept=is_open & (finite | (not in_float32)))
+        easy = bool(steps[is_open].max() < easy_steps)
+        budget = easy_steps if easy else tuning.float32_steps(sizes) if in_float32 else limit
+        allowed = np.minimum(limit, budget)
+        dtype = np.dtype(np.float32 if in_float32 else np.float64)
+        problem = _correction(ledger, tol, np.where(is_open, allowed - steps, 0), dtype)
+        state = _run(solver(dtype, easy), problem, monitor, report)
+
+        # An overflow in float32 says nothing about float64, so that round is only dropped.
+        kept = is_open & np.isfinite(state.gradient).all(1) if in_float32 else is_open
+        ledger.add(problem.gradient, state, kept)
         steps += state.steps
         before, violation = violation, ledger.certify(tol, thorough=not monitor.out_of_time)
-        failed = is_open & ~(violation <= np.maximum(before / 2, tol))
-        if not in_float32:
-            failures = np.where(failed, failures + 1, np.where(is_open, 0, failures))
-        elif (failed | (violation > tol) & (steps >= allowed)).any() and not monitor.out_of_time:
-            in_float32 = False
-            ledger.forget_errors(violation > tol)
-            violation = optimality.violation(*ledger.point)
-
-    gave_up = np.isin(status, [Status.STALLED, Status.PRECISION_LIMIT])
-    overlapping = np.isinf(batch.C).any(1) & ~optimality.separates(violation + 4 * rounding)
-    status = np.where(gave_up & overlapping, Status.NOT_SEPARABLE, status)
-    intercept = optimality.intercept(*ledger.point)
-    return Solution(ledger.beta, intercept, violation.clip(0), ledger.objective, steps, status)
+        gained = (violation <= before / 2) | (steps >= allowed) | monitor.out_of_time
+        failures = np.where(is_open, np.where(gained, 0, failures + 1), failures)
 
 
-def _norms(vectors: np.ndarray) -> np.ndarray:
-    return np.sqrt(np.einsum("ij,ij->i", vectors, vectors))
+def _status(
+    ledger: Ledger, violation: np.ndarray, stopping: Stopping, spent: np.ndarray, stuck: np.ndarray
+) -> np.ndarray:
+    """The first ending that applies to each problem."""
+    rounding = _FLOAT64_EPSILON * np.linalg.norm(ledger.error_scale * ledger.beta, axis=1)
+    endings = {
+        Status.DIVERGED: np.isnan(violation) | ~np.isfinite(rounding),
+        Status.CONVERGED: np.maximum(violation, 2 * rounding) <= stopping.tol,
+        Status.NOT_SEPARABLE: optimality.margin_is_lost(rounding, ledger.upper),
+        Status.STALLED if stopping.max_steps is None else Status.STEP_LIMIT: spent,
+        Status.PRECISION_LIMIT: (violation <= np.maximum(stopping.tol, rounding)) | stuck,
+        Status.TIME_LIMIT: np.full(len(violation), stopping.monitor.out_of_time),
+    }
+    return np.select(list(endings.values()), list(endings), _OPEN)
 
 
-def _suits_float32(C: np.ndarray, error_scale: np.ndarray, typical_scale: np.ndarray) -> bool:
-    used = typical_scale[C.any(1)]
-    magnitudes = np.concatenate([C[(C > 0) & (C < np.inf)], used, [error_scale.max()]])
-    in_range = (
-        magnitudes.min() > 1 / tuning.FLOAT32_RANGE and magnitudes.max() < tuning.FLOAT32_RANGE
+def _suits_float32(C: np.ndarray, ledger: Ledger) -> bool:
+    error_scale, typical_scale = ledger.error_scale, ledger.typical_scale
+    finite = np.where(C < np.inf, C, 0)
+    sizes = np.concatenate([finite[finite > 0], typical_scale[C.any(1)], [error_scale.max()]])
+    return bool(
+        max(sizes.max(), 1 / sizes.min()) < tuning.FLOAT32_RANGE
+        and typical_scale.max() < tuning.FLOAT32_KERNEL_ERROR
+        and (typical_scale * np.linalg.norm(finite, axis=1)).max() < tuning.FLOAT32_GRADIENT_ERROR
     )
-    return bool(in_range and used.max() < tuning.FLOAT32_ERROR_SCALE)
 
 
 def _correction(ledger: Ledger, tol: float, max_steps: np.ndarray, dtype: np.dtype) -> Problem:
@@ -130,20 +126,20 @@ def _correction(ledger: Ledger, tol: float, max_steps: np.ndarray, dtype: np.dty
     centred = gradient - optimality.midpoint(*ledger.point)[:, None]
     centred, lower, upper = (v.astype(dtype) for v in (centred, lower - beta, upper - beta))
     tols = np.full(len(beta), tuning.TOL_MARGIN * tol, dtype)
-    return Problem(centred, lower, upper, tols, max_steps.astype(np.int32))
+    noise = (tuning.NOISE_FACTOR * np.finfo(dtype).eps * ledger.typical_scale).astype(dtype)
+    return Problem(centred, lower, upper, tols, max_steps.astype(np.int32), noise)
 
 
 def _run(
     advance: Advance,
     problem: Problem,
-    noise: np.ndarray,
     monitor: Monitor,
     report: Callable[[np.ndarray], None],
 ) -> _working_set.State:
     state = _working_set.init(problem)
     for most_sets in monitor.chunks(tuning.first_chunk(problem.gradient.shape[1])):
-        state = advance(problem, state, most_sets, noise)
+        state = advance(problem, state, most_sets)
         report(state.violation)
-        if not _working_set.unfinished(problem, state, noise).any():
+        if not _working_set.unfinished(problem, state).any():
             break
     return state

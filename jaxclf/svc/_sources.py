@@ -15,7 +15,7 @@ from jax import Array, lax
 from jax.sharding import Mesh
 
 from jaxclf._products import matmul
-from jaxclf._tiling import round_up
+from jaxclf._tiling import pad_rows, power_of_two, round_up
 from jaxclf._tuning import svc as tuning
 from jaxclf._tuning.svc import Plan
 from jaxclf.kernels import Kernel, Linear
@@ -23,10 +23,8 @@ from jaxclf.svc import _working_set
 from jaxclf.svc._frames import DirectRBF, framed, repeat_rows
 from jaxclf.svc._operators import Computed, Operator, Stored, sum_chunks
 from jaxclf.svc._qp import Problem
-from jaxclf.svc._working_set import State
-
-Advance = Callable[[Problem, State, int, np.ndarray], State]
-"""Run a batch for at most so many working sets each, given each problem's noise."""
+from jaxclf.svc._row_cache import RowCache, stepped
+from jaxclf.svc._working_set import Advance, State
 
 
 class Source(Protocol):
@@ -41,7 +39,7 @@ class Source(Protocol):
     masks_rows: bool
     """Whether every problem must list all rows, in order, and mask those it does not use."""
 
-    def solver(self, rows: np.ndarray, dtype: np.dtype) -> Advance: ...
+    def solver(self, rows: np.ndarray, dtype: np.dtype, easy: bool) -> Advance: ...
 
     def products(self, rows: np.ndarray, wanted: np.ndarray, beta: np.ndarray) -> np.ndarray:
         """Kβ in float64 where ``wanted``; other entries mean nothing."""
@@ -59,7 +57,8 @@ class DeviceSource:
         size = round_up(tuning.padded_rows(len(X)), mesh.size if mesh else 1)
         self.frame, self._points = framed(repeat_rows(X, size), kernel, mesh)
         norms = np.asarray(self._points.norms)
-        self.error_scale = self.frame.kernel.error_scale(norms, norms.max())
+        with np.errstate(over="ignore"):  # reported later, as a status
+            self.error_scale = self.frame.kernel.error_scale(norms, norms.max())
         self.fits_float32 = not isinstance(self.frame.kernel, DirectRBF)
         self.masks_rows = mesh is not None
         self.workers = 1 if mesh else tuning.workers()
@@ -69,21 +68,31 @@ class DeviceSource:
         worth_storing = tuning.worth_storing(size, self._width, limits.cache_bytes)
         self._store = worth_storing and not linear and mesh is None
         self.row_width = size if self._store else X.shape[1]
-        self._operators: dict[np.dtype, Operator] = {}
+        self._operators: dict[np.dtype, Any] = {}
 
-    def solver(self, rows: np.ndarray, dtype: np.dtype) -> Advance:
+    def solver(self, rows: np.ndarray, dtype: np.dtype, easy: bool) -> Advance:
         if dtype not in self._operators:
             self._operators[dtype] = _convert(self._points, dtype, self._store)
         operator, n_rows = self._operators[dtype], rows.shape[1]
-        shrinking = self._limits.shrinking and not self._store
-        plan = tuning.plan(n_rows, self._width, self._limits.cache_bytes, shrinking=shrinking)
+        cache_bytes = self._limits.cache_bytes
         shared = n_rows == len(self.error_scale) and (rows == np.arange(n_rows)).all()
+        if not (self._store or self.masks_rows):
+            share = cache_bytes / (1 if shared else self.workers) / len(rows)
+            if tuning.worth_caching(n_rows, self._width, share):
+                own = [operator if shared else _take(operator, listed) for listed in rows]
+                caches = [_cache(points, share) for points in own]
+                return stepped(caches, tuning.stepped_plan(n_rows, share, easy))
+        shrinking = self._limits.shrinking and not self._store
+        plan = tuning.plan(n_rows, self._width, cache_bytes, shrinking=shrinking, easy=easy)
         operators = (operator, None) if shared else (None, _take_each(operator, rows))
         return lambda *arguments: jax.device_get(_advance(*operators, *arguments, plan))
 
     def products(self, rows: np.ndarray, wanted: np.ndarray, beta: np.ndarray) -> np.ndarray:
         plan = tuning.plan(rows.shape[1], self._width)
-        tile = min(rows.shape[1], plan.tile[1] * 2 if rows.shape[1] > 2048 else plan.tile[1] // 2)
+        tile = min(
+            rows.shape[1],
+            plan.tile[1] * 2 if rows.shape[1] > tuning.SMALL_PROBLEM else plan.tile[1] // 2,
+        )
         order, n_targets = _marked_first(wanted, tile)
         support, n_columns = _marked_first(beta != 0, tile)
         each = np.arange(len(rows))[:, None]
@@ -113,6 +122,20 @@ def _convert(points: Computed, dtype: np.dtype, store: bool) -> Operator:
     return Stored(points.against(points)) if store else points
 
 
+def _cache(points: Computed, cache_bytes: float) -> RowCache:
+    def whole_rows(rows: np.ndarray) -> np.ndarray:
+        padded = pad_rows(rows, max(power_of_two(len(rows)), 32))
+        return np.asarray(_whole_rows(points, padded))[: len(rows)]
+
+    block = functools.partial(_block, points)
+    return RowCache(block, whole_rows, len(points.X), cache_bytes, points.X.dtype)
+
+
+_take = jax.jit(Computed.take)
+_block = jax.jit(Computed.block)
+_whole_rows = jax.jit(lambda points, rows: points.take(rows).against(points))
+
+
 @jax.jit
 def _take_each(operator: Operator, rows: Array) -> Operator:
     return jax.vmap(operator.take)(rows)
@@ -125,14 +148,13 @@ def _advance(
     problems: Problem,
     states: State,
     most_sets: int,
-    noise: Array,
     plan: Plan,
 ) -> State:
-    def advance(one: tuple[Any, Problem, State, Array]) -> State:
-        operator, problem, state, noise = one
-        return _working_set.run(shared or operator, problem, state, plan, most_sets, noise)
+    def advance(one: tuple[Any, Problem, State]) -> State:
+        operator, problem, state = one
+        return _working_set.run(shared or operator, problem, state, plan, most_sets)
 
-    return _each(advance, (own, problems, states, noise), plan.lockstep)
+    return _each(advance, (own, problems, states), plan.lockstep)
 
 
 @functools.partial(jax.jit, static_argnames=["tile", "lockstep"])

@@ -7,6 +7,7 @@ set, the shortlist, is this solver's shrinking: rows outside it cost nothing unt
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -19,7 +20,7 @@ from jaxclf._tuning.svc import Plan
 from jaxclf._types import Numeric
 from jaxclf.svc import _exact_steps, _qp
 from jaxclf.svc._operators import Operator, Stored, largest
-from jaxclf.svc._optimality import is_free, midpoint
+from jaxclf.svc._optimality import is_free, margin_is_lost, midpoint
 from jaxclf.svc._qp import Problem
 
 # Scores are in units of the violation. This one ranks below any row that can move.
@@ -38,6 +39,10 @@ class State(NamedTuple):
     stuck: Numeric
 
 
+Advance = Callable[[Problem, State, int], State]
+"""Runs a batch of problems for at most so many working sets each."""
+
+
 def init(problem: Problem) -> State:
     xp = problem.gradient.__array_namespace__()
     x = xp.zeros_like(problem.gradient)
@@ -46,24 +51,23 @@ def init(problem: Problem) -> State:
     return State(x, problem.gradient, x > 0, violation, zero, zero.astype("int32"), zero > 0)
 
 
-def unfinished(problem: Problem, state: State, noise: Numeric = 0.0) -> Array:
-    """Whether to go on. It is no use below ``noise``, the gradient's error for ‖x‖ = 1."""
-    floor = noise * (state.x * state.x).sum(-1) ** 0.5
+def unfinished(problem: Problem, state: State) -> Numeric:
+    floor = _noise_floor(problem, state)
     open_gap = (state.violation > problem.tol) & (state.violation > floor)
-    return open_gap & (state.steps < problem.max_steps) & ~state.stuck
+    hopeless = state.stuck | margin_is_lost(floor, problem.upper)
+    return open_gap & (state.steps < problem.max_steps) & ~hopeless
+
+
+def _noise_floor(problem: Problem, state: State) -> Numeric:
+    return problem.noise * (state.x * state.x).sum(-1) ** 0.5
 
 
 def run(
-    operator: Operator,
-    problem: Problem,
-    state: State,
-    plan: Plan,
-    most_sets: Array | int,
-    noise: Numeric = 0.0,
+    operator: Operator, problem: Problem, state: State, plan: Plan, most_sets: Numeric
 ) -> State:
     """Take steps until the problem is finished, but at most ``most_sets``."""
     return lax.while_loop(
-        lambda carry: unfinished(problem, carry[0], noise) & (carry[1] < most_sets),
+        lambda carry: unfinished(problem, carry[0]) & (carry[1] < most_sets),
         lambda carry: (step(operator, problem, carry[0], plan), carry[1] + 1),
         (state, jnp.int32(0)),
     )[0]
@@ -72,8 +76,8 @@ def run(
 def step(operator: Operator, problem: Problem, state: State, plan: Plan) -> State:
     """Solve one working set."""
     innermost = len(plan.sizes) == 1
-    reduction = tuning.BLOCK_REDUCTION if innermost else tuning.SHORTLIST_REDUCTION
-    rows, recent, part = _choose(problem, state, plan.sizes[0], reduction)
+    aim = tuning.block_aim if innermost else tuning.shortlist_aim
+    rows, recent, part = _choose(problem, state, plan.sizes[0], aim)
     if innermost:
         delta, steps = _solve_block(operator.block(rows, rows), part, plan.check_every)
     else:
@@ -83,9 +87,9 @@ def step(operator: Operator, problem: Problem, state: State, plan: Plan) -> Stat
     return _record(problem, state, x, recent, delta, operator.matvec(rows, delta, plan.tile), steps)
 
 
-@functools.partial(jax.jit, static_argnames=["size", "reduction"])
+@functools.partial(jax.jit, static_argnames=["size", "aim"])
 def _choose(
-    problem: Problem, state: State, size: int, reduction: float
+    problem: Problem, state: State, size: int, aim: Callable[[Array, int], Array]
 ) -> tuple[Array, Array, Problem]:
     """A working set, its newcomers, and its own problem."""
     x, lower, upper = state.x, problem.lower, problem.upper
@@ -95,9 +99,10 @@ def _choose(
         rows, recent = jnp.arange(size, dtype=jnp.int32), state.recent
     else:
         rows, recent = _select(problem, state, gradient / state.violation, size)
-    tol = jnp.maximum(tuning.TOL_MARGIN * problem.tol, reduction * state.violation)
-    room = (lower - x)[rows], (upper - x)[rows]
-    return rows, recent, Problem(gradient[rows], *room, tol, problem.max_steps - state.steps)
+    enough = jnp.maximum(problem.tol, _noise_floor(problem, state))
+    tol = jnp.maximum(tuning.TOL_MARGIN * enough, aim(state.violation, size))
+    room, steps_left = ((lower - x)[rows], (upper - x)[rows]), problem.max_steps - state.steps
+    return rows, recent, Problem(gradient[rows], *room, tol, steps_left, problem.noise)
 
 
 def _select(problem: Problem, state: State, score: Array, size: int) -> tuple[Array, Array]:
@@ -124,18 +129,16 @@ def _solve_shortlist(operator: Operator, problem: Problem, plan: Plan) -> tuple[
     return state.x, state.steps
 
 
+@functools.partial(jax.jit, static_argnames="check_every")
 def _solve_block(K: Array, problem: Problem, check_every: int) -> tuple[Array, Array]:
     """Gradient steps; and if they run out, exact ones, which only float64 has the digits for."""
-    limited = problem._replace(max_steps=jnp.minimum(problem.max_steps, tuning.BLOCK_STEPS))
+    most_steps = tuning.BLOCK_STEPS[K.itemsize]
+    limited = problem._replace(max_steps=jnp.minimum(problem.max_steps, most_steps))
     x, gradient, steps = _qp.solve(K, limited, check_every)
     if K.dtype != jnp.float64:
         return x, steps
-    state = init(problem)._replace(x=x, gradient=gradient, violation=problem.violation(x, gradient))
-    size = min(len(K), tuning.EXACT_BLOCK)
-    rows, _, part = _choose(problem, state, size, 0.0)
-    wanted = (state.violation > problem.tol) & (steps < problem.max_steps)
-    part = part._replace(tol=part.tol / 16, max_steps=jnp.where(wanted, 2 * size, 0))
-    return _move(problem, x, rows, _exact_steps.solve(Stored(K).block(rows, rows), part))[0], steps
+    wanted = (steps == most_steps) & (steps < problem.max_steps)
+    return _exact_steps.improve(K, problem, x, gradient, wanted * tuning.EXACT_FACES), steps
 
 
 @jax.jit
