@@ -4,6 +4,7 @@ The sizes follow the platform and change nothing beyond rounding. The defaults d
 an untuned fit gives, so they are the same everywhere.
 """
 
+import math
 from typing import NamedTuple
 
 from jaxclf import _tuning
@@ -16,28 +17,50 @@ class Sizes(NamedTuple):
     """Multiply-adds that surely take less than `CHUNK_SECONDS`, before any were timed."""
     float64_work: int
     """Up to this many multiply-adds, predicting in float64 at once beats checking float32."""
+    transposed_from: float
+    """From this many features, D X is faster when D is first transposed."""
+    query_rows: int
+    """The most queries sent to the device at once."""
 
 
-_CPU = Sizes(tile_values=2**19, first_call_work=2**29, float64_work=2**22)
-_GPU = Sizes(tile_values=2**26, first_call_work=2**32, float64_work=2**26)
+_CPU = Sizes(
+    tile_values=2**19,
+    first_call_work=2**29,
+    float64_work=2**22,
+    transposed_from=512,
+    query_rows=2**12,
+)
+_GPU = Sizes(
+    tile_values=2**26,
+    first_call_work=2**32,
+    float64_work=2**26,
+    transposed_from=math.inf,
+    query_rows=2**17,
+)
 
 
 def sizes() -> Sizes:
     return _CPU if _tuning.platform() == "cpu" else _GPU
 
 
+# Hidden values held at once when features outnumber units: slicing X then costs more than they do.
+WIDE_TILE_VALUES = 2**23
 # Narrower tiles make poor matrix products, however wide the model is.
 SMALLEST_TILE = 64
 # The length of the schedule that one compiled call receives.
 MOST_STEPS_A_CALL = 256
 # Stopping is tested on the host, after whole epochs that hold at least this many steps.
 STEPS_BETWEEN_TESTS = {"adam": 256, "gd": 256, "lbfgs": 10}
+# float32 copies of the parameters at a fit's peak: state, gradient, and the float64 result.
+PARAMETER_COPIES = {"adam": 10, "gd": 8, "lbfgs": 56}
 # Divergence is gross, so this many batches show it.
 PROBED_BATCHES = 16
 # Held-out rows in one batch; it only decides how much of the last is padding.
 VALIDATION_BATCH = 2048
 # Values that the host shuffles and scales at once, to stay in cache.
 HOST_TILE_VALUES = 2**17
+# Copying is bound by memory, so more threads than this gain nothing.
+HOST_THREADS = 4
 
 # Sparse rows are made dense up to this width, or from this density: dense products then win.
 WIDEST_DENSIFIED = 1024
@@ -49,29 +72,44 @@ SCALING_SAMPLE = 2048
 FEWEST_UNUSUAL = 16
 # Rows whose median is taken for a column's usual value.
 USUAL_VALUE_SAMPLE = 31
-# A rarer column is scaled as if it were this common: its values stay near 5, and not √rows.
-RAREST_SHARE = 0.04
+# A rarer column is scaled as if it were this common: its values stay near 2, and not √rows.
+RAREST_SHARE = 0.25
 
 # float32 scores are trusted to this many roundings of the sum of their terms' magnitudes.
-ROUNDING_ALLOWANCE = 16
+ROUNDING_ALLOWANCE = 8
 # Scores that may be further off than this are recomputed in float64, even if the label is clear.
-LARGEST_SCORE_ERROR = 1e-2
-# Doubtful rows are recomputed this many at a time, so that one program serves.
-RECOMPUTED_ROWS = 64
+LARGEST_SCORE_ERROR = 0.05
+# Queries hold no gradient and each call has a fixed cost, so they go this many tiles at a time.
+TILES_A_QUERY = 4
 
-# What "auto" means.
-L2 = 0.1
+# The "spread" start: offsets reach both bends of tanh, and directions start at this share of
+# Glorot's. tanh is odd, so units that all start near 0 are slow to learn an even function.
+SPREAD_OFFSET = 2.5
+SPREAD_GAIN = 0.3
+
+# What "auto" means. Chosen on public tables of 130 to 60,000 rows, and on generated curves.
 TOL = 1e-4
 BATCH_SIZE = 200
-# Adam's first step is this over √features, so a step moves a unit's input alike at any width.
-ADAM_STEP = 0.1
-LARGEST_ADAM_STEP = 0.03
-# A stream never ends, so its step cannot decay to zero; it is this share of the first step.
-STREAM_STEP_SHARE = 0.25
-# Gradient descent's step on the mean cost is this over √units, as their curvature adds up.
-DESCENT_STEP = 2.0
-FULL_BATCH_STEPS = {"gd": 10_000, "lbfgs": 500}
 ADAM_EPOCHS = 30
-FEWEST_ADAM_STEPS = 500
-LBFGS_ROWS = 0
-SPARSE_QUERY_ROWS = 2048
+FEWEST_ADAM_STEPS = 400
+FULL_BATCH_STEPS = {"gd": 10_000, "lbfgs": 200}
+# L-BFGS is for problems up to these sizes. With more units, Adam is as accurate and much sooner.
+LBFGS_ROWS = 2048
+FEW_UNITS = 16
+# Adam's first step is this over √features, so that it moves a unit's input alike at any width.
+ADAM_STEP = 0.12
+LARGEST_ADAM_STEP = 0.03
+# A stream has no end to decay towards, so its step stays at this share of that.
+STREAM_STEP_SHARE = 0.25
+# Gradient descent's step on the mean cost is this over √units, as their curvatures add up.
+DESCENT_STEP = 2.0
+
+
+def l2(n_rows: int, n_features: float) -> float:
+    """The penalty for rows of weight 1.
+
+    It is strongest for some hundreds of rows with a dozen features or more, which overfit most.
+    Few features need the curvature that it would flatten, a handful of rows cannot outweigh it,
+    and many rows for each feature do not need it.
+    """
+    return min(5, n_features**2 / 40, n_rows / 40, 80 * n_features / n_rows)

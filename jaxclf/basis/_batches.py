@@ -20,9 +20,9 @@ from jaxclf.basis._params import Params
 class Batches(NamedTuple):
     """Arrays whose leading axes are (shard, batch, row). Padding rows have weight 0."""
 
-    X: Array
-    y: Array
-    weights: Array
+    X: Numeric
+    y: Numeric
+    weights: Numeric
 
 
 def deal(rows: Numeric, n_batches: int, batch_size: int, n_shards: int, fill: int = 0) -> Numeric:
@@ -59,7 +59,11 @@ def _tile_loss(params: Params, X: Array, y: Array, weights: Array) -> Array:
 
 def _tile_gradient(params: Params, X: Array, y: Array, weights: Array) -> tuple[Array, Params]:
     value, slope = network.backpropagate(params, row_products(params.V, X), y, weights)
-    return value, dataclasses.replace(slope, V=matmul(slope.V, X))
+    D = slope.V
+    if X.shape[1] >= tuning.sizes().transposed_from:
+        # XLA's CPU backend then picks a product that divides wide rows better among its threads.
+        D = lax.optimization_barrier(D.T).T
+    return value, dataclasses.replace(slope, V=matmul(D, X))
 
 
 def _sum_over_rows(
@@ -75,7 +79,10 @@ def _sum_over_rows(
 
 def _sum_over_tiles(function: Callable[..., Any], params: Params, batch: Batches) -> Any:
     n_rows = len(batch.y)
-    n_tiles = -(-n_rows // tile_rows(params))
+    n_hidden, n_features = params.V.shape
+    is_wide = n_features >= n_hidden
+    height = max(tile_rows(params), is_wide * tuning.WIDE_TILE_VALUES // n_hidden)
+    n_tiles = -(-n_rows // height)
     if n_tiles == 1:
         return function(params, *batch)
     size = -(-n_rows // n_tiles)

@@ -68,7 +68,11 @@ def gradient(
 ) -> tuple[Params, Faults]:
     """The gradient of `cost` with respect to ``params``, derived by hand."""
     params, rows, l2, faults = _problem(params, X, y, l2, sample_weight)
-    return cost_and_gradient(params, _dealt(rows, 1), 0, l2)[1], faults
+    slope = cost_and_gradient(params, _dealt(rows, 1), 0, l2)[1]
+    # NaN or infinity in X always reaches ∂V, so a finite ∂V saves a pass over X.
+    clean = jax.tree.map(jnp.zeros_like, finite("X", rows.X))
+    faults |= lax.cond(jnp.isfinite(slope.V).all(), lambda: clean, lambda: finite("X", rows.X))
+    return slope, faults
 
 
 @checked("optimizer", "steps", "batch_size")

@@ -38,7 +38,11 @@ def decisions(F: Array) -> Array:
 
 def winners(F: Array) -> Array:
     """The index of each point's class; ties go to the lowest."""
-    return (F[0] > 0).astype(jnp.int32) if len(F) == 1 else lax.argmax(F, 0, jnp.int32)
+    if len(F) == 1:
+        return (F[0] > 0).astype(jnp.int32)
+    # Two plain reductions are many times faster than argmax on a CPU.
+    classes = jnp.arange(len(F), dtype=jnp.int32)[:, None]
+    return jnp.where(F.max(axis=0) > F, len(F) - 1, classes).min(axis=0)
 
 
 def log_probabilities(F: Array) -> Array:

@@ -12,10 +12,11 @@ import numpy as np
 from jax import Array
 
 from jaxclf._pytrees import pytree, static
+from jaxclf._tuning import basis as tuning
 from jaxclf._types import Numeric
 from jaxclf.basis._activations import Activation, unit
 
-SCHEMES = ("glorot", "textbook")
+SCHEMES = ("glorot", "spread", "textbook")
 
 
 @pytree
@@ -73,9 +74,11 @@ def from_draws(
     b, w, c, V = _split(draw(sum(map(math.prod, shapes))), shapes)
     if scheme == "textbook":
         return Params(0 * b, w, 0 * c, V, activation)
-    inner = math.sqrt(6 / (n_features + n_hidden))
+    inner = offset = math.sqrt(6 / (n_features + n_hidden))
     outer = math.sqrt(6 / (n_hidden + math.prod(outputs)))
-    return Params(0 * b, outer * (2 * w - 1), inner * (2 * c - 1), inner * (2 * V - 1), activation)
+    if scheme == "spread":
+        inner, offset = tuning.SPREAD_GAIN * inner, tuning.SPREAD_OFFSET
+    return Params(0 * b, outer * (2 * w - 1), offset * (2 * c - 1), inner * (2 * V - 1), activation)
 
 
 @functools.partial(
@@ -92,8 +95,8 @@ def init(
 ) -> Params:
     """Random starting parameters, with b = 0.
 
-    "glorot" draws each layer from ±√(6 / (inputs + outputs)). "textbook" draws w and V from
-    [0, 1) and sets c = 0.
+    "glorot" draws each layer from ±√(6 / (inputs + outputs)). "spread" has smaller V and wider c,
+    which suits tanh on standardised rows. "textbook" draws w and V from [0, 1) and sets c = 0.
     """
 
     def draw(size: int) -> Array:

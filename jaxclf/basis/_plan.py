@@ -12,7 +12,7 @@ from jaxclf.basis._data import Data, stays_sparse
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
-    """`BasisClassifier`'s parameters of the same names. Those typed Any may be "auto"."""
+    """`BasisClassifier`'s parameters of the same names. Until `resolved`, some are "auto"."""
 
     n_hidden: int
     activation: Activation
@@ -40,18 +40,26 @@ class Plan:
 
 def resolved(plan: Plan, data: Data) -> Plan:
     """``plan`` with every "auto" replaced by its value for ``data``."""
-    n_rows = len(data.rows)
-    is_small = n_rows <= tuning.LBFGS_ROWS and plan.weight_seen is None
-    plan = _filled(plan, solver="lbfgs" if is_small and not stays_sparse(data.X) else "adam")
+    X, n_rows = data.X, len(data.rows)
+    width = max(X.nnz / X.shape[0], 1) if stays_sparse(X) else X.shape[1]
+    plan = _filled(plan, solver="lbfgs" if _suits_lbfgs(plan, data) else "adam")
     if plan.is_textbook:
         plan = _filled(plan, standardize=False, l2=0.0, learning_rate=0.01, tol=0.0)
-    plan = _filled(plan, standardize=True, l2=tuning.L2, tol=tuning.TOL)
+    plan = _filled(
+        plan,
+        init="spread" if _suits_spread(plan) else "glorot",
+        standardize=True,
+        l2=tuning.l2(n_rows, width) * data.total_weight / n_rows,
+        tol=tuning.TOL,
+    )
     if plan.solver == "adam":
-        plan = _filled(plan, batch_size=tuning.BATCH_SIZE, learning_rate=_adam_step(plan, data))
+        step = min(tuning.ADAM_STEP / math.sqrt(width), tuning.LARGEST_ADAM_STEP)
+        step *= 1 if plan.anneals else tuning.STREAM_STEP_SHARE
+        plan = _filled(plan, batch_size=tuning.BATCH_SIZE)
     else:
         step = tuning.DESCENT_STEP / math.sqrt(plan.n_hidden) / data.total_weight
-        plan = _filled(dataclasses.replace(plan, batch_size=sys.maxsize), learning_rate=step)
-    return _filled(plan, max_iter=usual_epochs(plan, n_rows))
+        plan = dataclasses.replace(plan, batch_size=sys.maxsize)
+    return _filled(plan, learning_rate=step, max_iter=usual_epochs(plan, n_rows))
 
 
 def usual_epochs(plan: Plan, n_rows: int) -> int:
@@ -61,11 +69,16 @@ def usual_epochs(plan: Plan, n_rows: int) -> int:
     return max(tuning.ADAM_EPOCHS, math.ceil(tuning.FEWEST_ADAM_STEPS / n_batches))
 
 
-def _adam_step(plan: Plan, data: Data) -> float:
-    X = data.X
-    width = max(X.nnz / X.shape[0], 1) if stays_sparse(X) else X.shape[1]
-    step = min(tuning.ADAM_STEP / math.sqrt(width), tuning.LARGEST_ADAM_STEP)
-    return step if plan.anneals else step * tuning.STREAM_STEP_SHARE
+def _suits_lbfgs(plan: Plan, data: Data) -> bool:
+    is_small = len(data.rows) <= tuning.LBFGS_ROWS and plan.n_hidden <= tuning.FEW_UNITS
+    # L-BFGS would ignore a step size or a batch size, so setting one asks for Adam.
+    is_free = plan.learning_rate == plan.batch_size == "auto" and plan.weight_seen is None
+    return is_small and is_free and not stays_sparse(data.X)
+
+
+def _suits_spread(plan: Plan) -> bool:
+    # A unit with a large offset starts nearly flat, and for ReLU dead; few units cannot spare it.
+    return plan.n_hidden > tuning.FEW_UNITS and plan.activation in ("tanh", "sigmoid", "softplus")
 
 
 def _filled(plan: Plan, **values: Any) -> Plan:

@@ -1,4 +1,4 @@
-"""The host driver for prediction: float32 on scaled rows, and float64 where that is in doubt."""
+"""The host driver for prediction: float32 on centred rows, and float64 where that is in doubt."""
 
 import dataclasses
 import functools
@@ -11,13 +11,14 @@ import numpy as np
 from jax import Array
 from scipy import sparse
 
+from jaxclf._memory import require_memory
 from jaxclf._products import row_products
 from jaxclf._tiling import stream_rows
 from jaxclf._tuning import basis as tuning
 from jaxclf._types import Rows
 from jaxclf.basis import _network as network
 from jaxclf.basis._batches import tile_rows
-from jaxclf.basis._data import dense, stays_sparse
+from jaxclf.basis._data import aligned_empty, dense, stays_sparse, working_dtype
 from jaxclf.basis._params import Params
 from jaxclf.basis._scaling import Scaling, unfold
 
@@ -32,9 +33,13 @@ _ANSWERS: dict[str, Callable[[Array, Array], Array]] = {
 
 
 class _Single(NamedTuple):
-    """The model in float32. A score is within ``error + error_per_norm × ‖x‖`` of float64's."""
+    """The model for centred float32 rows x.
+
+    Its scores are within ``error + error_per_norm × ‖x × factor‖`` of those in float64.
+    """
 
     params: Params
+    factor: Array
     error: Array
     error_per_norm: Array
 
@@ -45,61 +50,85 @@ class Predictor:
     def __init__(self, params: Params, scaling: Scaling):
         self._params = params
         self._scaling = scaling
+        self._height = min(tuning.sizes().query_rows, tuning.TILES_A_QUERY * tile_rows(params))
 
     def answer(self, kind: str, X: Rows) -> np.ndarray:
-        """One of `_ANSWERS` for each row, in float32 for float32 rows and else in float64."""
-        height = tile_rows(self._params)
-        if not sparse.issparse(X):
-            answers = self._dense(kind, X, height)
-        else:
+        """One of `_ANSWERS` for each row, in float32 for float32 rows and else in float64.
+
+        NaN and infinity are refused here, where finding them takes no extra pass over ``X``.
+        """
+        if kind == "features":
+            size = 12.0 * X.shape[0] * len(self._params.c)
+            require_memory(size, "The features", "Transform fewer rows at once, or lower n_hidden.")
+        if sparse.issparse(X):
             on_tile = self._sparse if stays_sparse(X) else self._dense
-            height = tuning.SPARSE_QUERY_ROWS
-            tiles = (X[first : first + height] for first in range(0, X.shape[0], height))
-            answers = np.concatenate([on_tile(kind, tile, height) for tile in tiles])
+            firsts = range(0, X.shape[0], self._height)
+            answers = np.concatenate([on_tile(kind, X[i : i + self._height]) for i in firsts])
+        else:
+            answers = self._dense(kind, X)
         if kind == "winners":
             return answers
         return answers.astype(np.float32 if X.dtype == np.float32 else np.float64, copy=False)
 
-    def _dense(self, kind: str, X: Rows, height: int) -> np.ndarray:
+    def _dense(self, kind: str, X: Rows) -> np.ndarray:
         X = dense(X)
-        if isinstance(X, np.ndarray) and X.dtype.itemsize > 8:
-            X = X.astype(np.float64)
-        in_double = functools.partial(_in_double, kind, self._double, self._placed_scaling)
         work = len(X) * (self._params.V.size + self._params.w.size)
         # The error bound assumes slopes of at most 1, which a caller's activation may exceed.
         if work <= tuning.sizes().float64_work or not isinstance(self._params.activation, str):
-            return stream_rows(in_double, X, height, tuning.RECOMPUTED_ROWS)
-        in_single = functools.partial(_in_single, kind, self._single, self._placed_scaling)
-        answers, doubtful = stream_rows(in_single, X, height, tuning.RECOMPUTED_ROWS)
-        if X.dtype != np.float32 and kind != "winners":
-            answers = answers.astype(np.float64)
+            return self._precisely(kind, X)
+        answers, doubtful = self._stream(
+            lambda rows: _in_single(kind, self._single, self._centred(rows)), X
+        )
         if doubtful.any():
             rows = np.flatnonzero(doubtful)
-            answers[rows] = stream_rows(in_double, X[rows], height, tuning.RECOMPUTED_ROWS)
+            precise = self._precisely(kind, X[rows])
+            if X.dtype != np.float32:
+                answers = answers.astype(precise.dtype, copy=False)
+            answers[rows] = precise
         return answers
 
-    def _sparse(self, kind: str, X: Rows, height: int) -> np.ndarray:
+    def _precisely(self, kind: str, X: Rows) -> np.ndarray:
+        _require_finite(X)
+        return self._stream(functools.partial(_in_double, kind, *self._double), X)
+
+    def _sparse(self, kind: str, X: Rows) -> np.ndarray:
+        _require_finite(X.data)
         directions, rest = self._for_sparse
-        finish = functools.partial(_from_projected, kind, rest)
-        return stream_rows(finish, X @ directions, height, tuning.RECOMPUTED_ROWS)
+        return self._stream(functools.partial(_from_projected, kind, rest), X @ directions)
+
+    def _stream(self, function: Callable[[Rows], Rows], X: Rows) -> Rows:
+        return stream_rows(function, X, self._height, tuning.SMALLEST_TILE)
+
+    def _centred(self, rows: Rows) -> Rows:
+        """Centre before rounding to float32, which would lose a small spread at a large offset."""
+        centre = self._scaling.centre
+        if isinstance(rows, jax.Array):
+            return (rows.astype(jnp.float64) - centre).astype(jnp.float32)
+        centred = aligned_empty(rows.shape, np.float32)
+        with np.errstate(over="ignore", invalid="ignore"):  # such rows come out as doubtful
+            narrow = centre.astype(working_dtype(rows))
+            centre = narrow if np.array_equal(narrow, centre) else centre
+            return np.subtract(rows, centre, out=centred, casting="same_kind")
 
     @functools.cached_property
-    def _placed_scaling(self) -> Scaling:
-        return jax.device_put(self._scaling)
-
-    @functools.cached_property
-    def _double(self) -> Params:
-        return jax.device_put(unfold(self._params, self._scaling))
+    def _double(self) -> tuple[Params, np.ndarray]:
+        """The model for centred rows, and the centre."""
+        centre = self._scaling.centre
+        return jax.device_put((unfold(self._params, Scaling(centre, np.ones_like(centre))), centre))
 
     @functools.cached_property
     def _single(self) -> _Single:
-        params = unfold(self._params, self._scaling)
-        w = np.abs(params.w).reshape(len(params.w), -1)
+        scaled = unfold(self._params, self._scaling)
+        w = np.abs(scaled.w).reshape(len(scaled.w), -1)
         rounding = tuning.ROUNDING_ALLOWANCE * np.finfo(np.float32).eps
-        error = rounding * np.max(np.abs(params.b) + (1 + np.abs(params.c)) @ w)
-        error_per_norm = rounding * np.max(np.linalg.norm(params.V, axis=1) @ w)
-        single = _Single(params, error, error_per_norm)
-        return jax.device_put(jax.tree.map(lambda leaf: np.asarray(leaf, np.float32), single))
+        single = _Single(
+            dataclasses.replace(scaled, V=self._params.V),
+            self._scaling.factor,
+            error=rounding * np.max(np.abs(scaled.b) + (1 + np.abs(scaled.c)) @ w),
+            error_per_norm=rounding * np.max(np.linalg.norm(scaled.V, axis=1) @ w),
+        )
+        with np.errstate(over="ignore"):
+            return jax.device_put(jax.tree.map(lambda leaf: np.asarray(leaf, np.float32), single))
 
     @functools.cached_property
     def _for_sparse(self) -> tuple[np.ndarray, Params]:
@@ -108,8 +137,10 @@ class Predictor:
         return np.ascontiguousarray(self._params.V.T), jax.device_put(rest)
 
 
-def _scaled(X: Array, scaling: Scaling) -> Array:
-    return (X.astype(jnp.float64) - scaling.centre) * scaling.factor
+def _require_finite(values: Rows) -> None:
+    xp = jnp if isinstance(values, jax.Array) else np
+    if not xp.isfinite(values).all():
+        raise ValueError(f"X contains {'NaN' if xp.isnan(values).any() else 'infinity'}.")
 
 
 def _answer(kind: str, params: Params, projected: Array) -> tuple[Array, Array]:
@@ -124,18 +155,18 @@ def _from_projected(kind: str, params: Params, projected: Array) -> Array:
 
 
 @functools.partial(jax.jit, static_argnames="kind")
-def _in_double(kind: str, params: Params, scaling: Scaling, X: Array) -> Array:
-    return _answer(kind, params, row_products(params.V, _scaled(X, scaling)))[0]
+def _in_double(kind: str, params: Params, centre: Array, X: Array) -> Array:
+    return _answer(kind, params, row_products(params.V, X.astype(jnp.float64) - centre))[0]
 
 
 @functools.partial(jax.jit, static_argnames="kind")
-def _in_single(kind: str, single: _Single, scaling: Scaling, X: Array) -> tuple[Array, Array]:
+def _in_single(kind: str, single: _Single, X: Array) -> tuple[Array, Array]:
     """The answers, and whether rounding may have changed each row's label or spoilt its scores."""
-    X = _scaled(X, scaling).astype(jnp.float32)
     answers, F = _answer(kind, single.params, row_products(single.params.V, X))
-    error = single.error + single.error_per_norm * jnp.sqrt(jnp.sum(X * X, axis=1))
+    norms = jnp.sqrt(jnp.sum((X * single.factor) ** 2, axis=1))
+    error = single.error + single.error_per_norm * norms
     if len(F) == 1:
         is_clear = jnp.abs(F[0]) > error
     else:
-        is_clear = jnp.sum(F >= F.max(axis=0) - 2 * error, axis=0, dtype=jnp.int32) == 1
+        is_clear = jnp.sum(F.max(axis=0) - F <= 2 * error, axis=0, dtype=jnp.int32) == 1
     return answers, ~(is_clear & (error <= tuning.LARGEST_SCORE_ERROR))

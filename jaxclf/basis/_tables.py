@@ -6,7 +6,8 @@ cost estimates the mean cost, which keeps its size apart from the number of rows
 
 import dataclasses
 import functools
-import math
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -21,12 +22,10 @@ from jaxclf._tiling import bucket, pad_rows
 from jaxclf._tuning import basis as tuning
 from jaxclf.basis import _network as network
 from jaxclf.basis._batches import Batches, cost_and_gradient, deal, total_loss
-from jaxclf.basis._data import Data, dense, working_dtype
+from jaxclf.basis._data import Data, aligned_empty, dense, working_dtype
 from jaxclf.basis._descent import SOLVERS, State, primed, searches_lines, step
 from jaxclf.basis._params import Params
 from jaxclf.basis._scaling import Scaling
-
-_ALIGNMENT = 64  # bytes, from which a CPU device uses a NumPy buffer without copying it
 
 
 class Table:
@@ -77,7 +76,8 @@ class DenseTable(Table):
         mesh: Mesh | None,
     ):
         super().__init__(data, batch_size, n_classes, dtype, 1 if mesh is None else mesh.size)
-        X = _aligned_zeros((*self._rows.shape, data.X.shape[1]), self.dtype)
+        X = aligned_empty((*self._rows.shape, data.X.shape[1]), self.dtype)
+        X[:, self.n_batches :] = 0
         for rows, target in zip(self._rows, X, strict=True):
             used = slice(self.n_batches)
             _copy_scaled(data, scaling, rows[used].ravel(), target[used].reshape(-1, X.shape[-1]))
@@ -97,7 +97,7 @@ class DenseTable(Table):
         state, costs = _advance(
             solver, state, self._batches, order, step_sizes, np.int32(count), self.dtype.type(l2)
         )
-        return state, np.asarray(costs)[:count]
+        return state, np.asarray(costs).T[:count]
 
     def mean_cost(self, params: Params, l2: float, n_batches: int) -> np.ndarray:
         costs = _mean_cost(params, self._batches, np.int32(n_batches), self.dtype.type(l2))
@@ -116,7 +116,7 @@ class SparseTable(Table):
     def advance(
         self, solver: str, state: State, order: np.ndarray, step_sizes: np.ndarray, l2: float
     ) -> tuple[State, np.ndarray]:
-        dV = _aligned_zeros(state.params.V.shape, self.dtype)
+        dV = aligned_empty(state.params.V.shape, self.dtype)
         costs = []
         for index, step_size in zip(order, step_sizes.astype(self.dtype), strict=True):
             value, slope = self._backpropagate(state.params, index)
@@ -147,12 +147,18 @@ def _copy_scaled(data: Data, scaling: Scaling, rows: np.ndarray, target: np.ndar
     dtype = np.promote_types(working_dtype(data.X), target.dtype)
     centre, factor = (part.astype(dtype) for part in scaling)
     height = max(tuning.HOST_TILE_VALUES // target.shape[1], 1)
-    for first in range(0, len(rows), height):
+
+    def copy_tile(first: int) -> None:
         chosen, out = rows[first : first + height], target[first : first + height]
         tile = dense(data.X[np.where(chosen < 0, data.rows[0], chosen)]).astype(dtype, copy=False)
         tile -= centre
         np.multiply(tile, factor, out=out, casting="same_kind")
         out[chosen < 0] = 0
+
+    firsts = range(0, len(rows), height)
+    with ThreadPoolExecutor(tuning.HOST_THREADS) as pool:
+        # Starting threads would take longer than copying a small table.
+        list((pool.map if len(firsts) > tuning.HOST_THREADS else map)(copy_tile, firsts))
 
 
 def _multiply_rows(matrix: Any, vectors: np.ndarray, out: np.ndarray) -> None:
@@ -161,11 +167,11 @@ def _multiply_rows(matrix: Any, vectors: np.ndarray, out: np.ndarray) -> None:
         out[unit] = matrix @ vectors[unit]
 
 
-def _aligned_zeros(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-    size = math.prod(shape) * dtype.itemsize
-    buffer = np.zeros(size + _ALIGNMENT, np.uint8)
-    first = -buffer.ctypes.data % _ALIGNMENT
-    return buffer[first : first + size].view(dtype).reshape(shape)
+def _for_each_start(function: Callable[[Any], Any], tree: Any) -> Any:
+    if len(jax.tree.leaves(tree)[0]) > 1:
+        return jax.vmap(function)(tree)
+    # A vmap over one start costs a copy of V in every step, and a slower line search.
+    return jax.tree.map(lambda leaf: leaf[None], function(jax.tree.map(lambda leaf: leaf[0], tree)))
 
 
 @functools.partial(jax.jit, static_argnames="solver")
@@ -176,7 +182,7 @@ def _start(solver: str, params: Params, batches: Any, l2: Array) -> State:
             return state
         return primed(state, lambda params: cost_and_gradient(params, batches, 0, l2))
 
-    return jax.vmap(start)(params)
+    return _for_each_start(start, params)
 
 
 @functools.partial(jax.jit, static_argnames="solver")
@@ -193,13 +199,13 @@ def _advance(
         state, costs = carry
         objective = functools.partial(cost_and_gradient, batches=batches, index=order[i], l2=l2)
         reuse = searches_lines(state.opt_state)
-        state, values = jax.vmap(
-            lambda state: step(SOLVERS[solver], state, objective, step_sizes[i], reuse)
-        )(state)
-        return state, lax.dynamic_update_index_in_dim(costs, values, i, 0)
+        state, value = step(SOLVERS[solver], state, objective, step_sizes[i], reuse)
+        return state, lax.dynamic_update_index_in_dim(costs, value, i, 0)
 
-    costs = jnp.zeros((len(order), len(state.params.V)), l2.dtype)
-    return lax.fori_loop(jnp.int32(0), count, one_step, (state, costs))
+    def descend(state: State) -> tuple[State, Array]:
+        return lax.fori_loop(jnp.int32(0), count, one_step, (state, jnp.zeros_like(step_sizes)))
+
+    return _for_each_start(descend, state)
 
 
 @jax.jit

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
+from jaxclf._memory import require_memory
 from jaxclf._monitor import Monitor
 from jaxclf._status import Status
 from jaxclf._tuning import basis as tuning
@@ -52,6 +53,7 @@ def train(
     """Train by a resolved ``plan``, from the ``previous`` model if there is one."""
     if plan.solver == "lbfgs" and stays_sparse(data.X):
         raise ValueError("solver='lbfgs' cannot train on wide sparse rows; use solver='adam'.")
+    _require_room(data, n_classes, plan)
     # The recipe is chaotic, so only float64 follows it for long.
     dtype = np.float64 if plan.is_textbook else np.float32
     data = shuffled(data, rng)
@@ -98,6 +100,19 @@ def train(
     return Outcome(model, status, costs, losses, float(final_costs[best]))
 
 
+def _require_room(data: Data, n_classes: int, plan: Plan) -> None:
+    n_rows, n_features = len(data.rows), data.X.shape[1]
+    table = 0.0 if stays_sparse(data.X) else 4.0 * n_rows * n_features
+    require_memory(table, f"A scaled copy of {n_rows:,} rows", "Use partial_fit on parts of X.")
+    per_unit = tuning.PARAMETER_COPIES[plan.solver] * (n_features + n_classes)
+    per_unit += 3 * tuning.SMALLEST_TILE  # Z, T and D
+    require_memory(
+        table + 4.0 * plan.n_init * plan.n_hidden * per_unit,
+        f"Training {plan.n_hidden:,} units on {n_features:,} features",
+        "Lower n_hidden or n_init.",
+    )
+
+
 def _first_params(
     data: Data,
     n_classes: int,
@@ -139,8 +154,8 @@ class _Descent:
 
     def resume(self, leaves: list[np.ndarray]) -> None:
         """Take up a stream's optimizer state, unless the solver has changed since."""
-        structure = jax.tree.structure(self.state.opt_state)
-        if structure.num_leaves == len(leaves):
+        fresh, structure = jax.tree.flatten(self.state.opt_state)
+        if len(fresh) == len(leaves):
             opt_state = jax.tree.unflatten(structure, [np.array(leaf)[None] for leaf in leaves])
             self.state = State(self.state.params, jax.device_put(opt_state))
 

@@ -19,7 +19,7 @@ from jaxclf._status import Status
 from jaxclf.basis._activations import BUILT_IN
 from jaxclf.basis._data import Data, hold_out, weighted_rows
 from jaxclf.basis._descent import SOLVERS
-from jaxclf.basis._params import SCHEMES
+from jaxclf.basis._params import SCHEMES, Params
 from jaxclf.basis._plan import Plan, resolved, usual_epochs
 from jaxclf.basis._prediction import Predictor
 from jaxclf.basis._scaling import Scaling
@@ -48,12 +48,14 @@ class BasisClassifier(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Classif
     docs/basis.md describes every parameter and attribute.
     """
 
+    params_: Params
+    _optimizer_state: list[np.ndarray]
     _parameter_constraints = {
         **Classifier._parameter_constraints,
         "n_hidden": [_COUNT],
         "activation": [StrOptions(set(BUILT_IN)), tuple],
         "solver": [StrOptions({"auto", *SOLVERS})],
-        "init": [StrOptions(set(SCHEMES))],
+        "init": [StrOptions({"auto", *SCHEMES})],
         "n_init": [_COUNT],
         "standardize": [_AUTO, "boolean"],
         "l2": [_AUTO, _NOT_NEGATIVE],
@@ -77,7 +79,7 @@ class BasisClassifier(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Classif
         activation: Any = "tanh",
         *,
         solver: str = "auto",
-        init: str = "glorot",
+        init: str = "auto",
         n_init: int = 1,
         standardize: bool | str = "auto",
         l2: float | str = "auto",
@@ -209,7 +211,7 @@ class BasisClassifier(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Classif
         self.loss_curve_: list[float] = []
         self.validation_loss_curve_: list[float] = []
         self._weight_seen = 0.0
-        self._optimizer_state: list[np.ndarray] = []
+        self._optimizer_state = []
 
     def _encode(self, y: np.ndarray, name: str) -> np.ndarray:
         unknown = ~np.isin(y, self.classes_)
@@ -259,7 +261,7 @@ class BasisClassifier(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Classif
         return Scaling(self._centre, self._factor)
 
     def _answer(self, kind: str, X: Any) -> np.ndarray:
-        X = self._check_queries(X, accept_sparse="csr")
+        X = self._check_queries(X, accept_sparse="csr", ensure_all_finite=False)
         with working_on(self.device):
             return self._on_device(lambda: Predictor(self.params_, self._scaling())).answer(kind, X)
 
