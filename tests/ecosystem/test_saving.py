@@ -1,0 +1,204 @@
+import json
+import os
+import pickle
+from pathlib import Path
+
+import jax
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal, assert_equal
+from scipy import sparse
+from sklearn.exceptions import NotFittedError
+from sklearn.metrics import f1_score, make_scorer
+from sklearn.model_selection import KFold, PredefinedSplit, RepeatedStratifiedKFold, ShuffleSplit
+from sklearn.pipeline import make_pipeline
+
+from jaxclf import SVC, SVCCV, BasisClassifier, KNeighborsClassifier, kernels, load, save
+from jaxclf.estimators.saving import FORMAT_VERSION
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "model.npz"
+
+
+@pytest.fixture
+def saved(blobs, path):
+    save(KNeighborsClassifier().fit(*blobs), path)
+    return path
+
+
+def rewrite(path, change):
+    with np.load(path) as archive:
+        arrays = dict(archive)
+    change(arrays)
+    np.savez(path, **arrays)
+
+
+@pytest.mark.parametrize("kind", ["numpy", "pandas", "wide sparse"])
+def test_a_loaded_model_answers_identically(make, blobs, scores, path, kind):
+    X, y = blobs
+    if kind == "pandas":
+        X, y = pd.DataFrame(X, columns=list("abcd")), pd.Series(np.array(["x", "y", "z"])[y])
+    if kind == "wide sparse":
+        X = sparse.hstack([sparse.csr_array(X), sparse.csr_array((len(y), 20_000))], format="csr")
+    estimator = make(device=jax.devices()[0]).fit(X, y)
+    save(estimator, path)
+    loaded = load(path, device="cpu")
+    assert type(loaded) is type(estimator)
+    assert loaded.get_params() == estimator.get_params() | {"device": "cpu"}
+    assert vars(loaded).keys() == vars(estimator).keys()
+    assert_array_equal(loaded.predict(X), estimator.predict(X), strict=True)
+    assert_array_equal(scores(loaded, X), scores(estimator, X), strict=True)
+
+
+def test_parameters_keep_their_types(path):
+    parameters = {"C": np.inf, "gamma": np.float32(0.5), "class_weight": {False: 2.0, True: 1}}
+    save(SVC(**parameters).fit([[0.0], [1.0]], [False, True]), path)
+    loaded = load(path).get_params()
+    assert repr({name: loaded[name] for name in parameters}) == repr(parameters)
+
+
+def test_a_kernel_with_a_gamma_for_each_feature_is_stored(blobs, scores, path):
+    estimator = SVC(kernel=kernels.RBF(jax.numpy.array([0.1, 0.2, 0.3, 0.0]))).fit(*blobs)
+    save(estimator, path)
+    assert_array_equal(scores(load(path), blobs[0]), scores(estimator, blobs[0]))
+
+
+def test_training_goes_on_after_loading(blobs, scores, path):
+    X, y = blobs
+    estimator = BasisClassifier(8, random_state=np.random.RandomState(0))
+    save(estimator.partial_fit(X, y, classes=[0, 1, 2]), path)
+    assert_array_equal(*(scores(model.partial_fit(X, y), X) for model in (load(path), estimator)))
+
+
+@pytest.mark.parametrize(
+    "cv",
+    [
+        KFold(2, shuffle=True, random_state=1),
+        ShuffleSplit(2, test_size=0.5, random_state=np.random.RandomState(1)),
+        RepeatedStratifiedKFold(n_splits=2, n_repeats=1, random_state=1),
+        PredefinedSplit(np.arange(60) % 2),
+    ],
+    ids=lambda cv: type(cv).__name__,
+)
+def test_splitters_and_search_results_are_stored(blobs, path, cv):
+    search = SVCCV(Cs=[1.0, 10.0], gammas=[0.1], cv=cv, scoring="f1_macro").fit(*blobs)
+    save(search, path)
+    loaded = load(path)
+    assert_equal(loaded.cv_results_, search.cv_results_)
+    assert_equal(list(loaded.cv.split(*blobs)), list(cv.split(*blobs)))
+
+
+@pytest.mark.parametrize(
+    ("estimator", "name"),
+    [
+        (SVC(kernel=lambda A, B: A @ B.T), "kernel"),
+        (KNeighborsClassifier(weights=np.ones_like), "weights"),
+        (
+            SVCCV(Cs=[1.0], gammas=[0.1], cv=2, scoring=make_scorer(f1_score, average="macro")),
+            "scoring",
+        ),
+    ],
+    ids=["kernel", "weights", "scoring"],
+)
+def test_code_is_refused_before_anything_is_written(blobs, path, estimator, name):
+    estimator.fit(*blobs)
+    with pytest.raises(ValueError, match=f"{name} cannot be saved"):
+        save(estimator, path)
+    assert list(path.parent.iterdir()) == []
+
+
+def test_only_our_fitted_estimators_are_saved(path):
+    with pytest.raises(NotFittedError):
+        save(SVC(), path)
+    with pytest.raises(ValueError, match="got Pipeline"):
+        save(make_pipeline(SVC()), path)
+
+
+def test_a_failed_write_keeps_the_old_file_and_leaves_no_other(saved, blobs, monkeypatch):
+    def fail(descriptor):
+        raise OSError("No space left on device")
+
+    before = saved.read_bytes()
+    monkeypatch.setattr(os, "fsync", fail)
+    with pytest.raises(OSError, match="No space"):
+        save(KNeighborsClassifier(1).fit(*blobs), saved)
+    assert list(saved.parent.iterdir()) == [saved]
+    assert saved.read_bytes() == before
+
+
+def test_every_truncation_is_refused(saved):
+    content = saved.read_bytes()
+    for length in range(0, len(content), 97):
+        saved.write_bytes(content[:length])
+        with pytest.raises(ValueError, match="truncated"):
+            load(saved)
+
+
+def test_a_changed_byte_is_refused_or_changes_nothing(saved):
+    content, original = saved.read_bytes(), pickle.dumps(load(saved))
+    refused = 0
+    for position in range(0, len(content), 23):
+        damaged = bytearray(content)
+        damaged[position] ^= 0x11
+        saved.write_bytes(damaged)
+        try:
+            assert pickle.dumps(load(saved)) == original  # zip headers have unused fields
+        except ValueError:
+            refused += 1
+    assert refused > 0.8 * len(content) / 23
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda arrays: arrays.update(array0=arrays["array0"] + 1),
+        lambda arrays: arrays.update(metadata=arrays["metadata"].item().replace(b": 5", b": 7")),
+        lambda arrays: arrays.pop("array0"),
+        lambda arrays: arrays.pop("checksum"),
+    ],
+    ids=["array", "metadata", "no array", "no checksum"],
+)
+def test_an_edited_file_is_refused(saved, change):
+    rewrite(saved, change)
+    with pytest.raises(ValueError, match="altered"):
+        load(saved)
+
+
+def test_a_newer_file_says_to_upgrade(saved):
+    def bump(arrays):
+        metadata = json.loads(arrays["metadata"].item())
+        arrays["metadata"] = json.dumps(metadata | {"format_version": FORMAT_VERSION + 1})
+
+    rewrite(saved, bump)
+    with pytest.raises(ValueError, match="Upgrade jaxclf"):
+        load(saved)
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda file: np.savez(file, X=np.ones(3)),
+        lambda file: np.savez(file, metadata="[1, 2]"),
+        lambda file: np.savez(file, metadata=np.array([{}], object)),
+        lambda file: np.save(file, np.ones(3)),
+        lambda file: pickle.dump(SVC(), file),
+    ],
+    ids=["npz", "other metadata", "pickle inside", "npy", "pickle"],
+)
+def test_a_foreign_file_is_refused(path, write):
+    with path.open("wb") as file:
+        write(file)
+    with pytest.raises(ValueError, match=r"written by jaxclf\.save"):
+        load(path)
+
+
+@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+def test_files_of_every_format_version_still_open(make, scores, version):
+    folder, name = Path(__file__).parent / "saved" / f"version{version}", make.func.__name__
+    estimator = load(folder / f"{name}.npz")
+    with np.load(folder / "answers.npz") as answers:
+        assert_array_equal(estimator.predict(answers["queries"]), answers[f"{name} labels"])
+        assert_allclose(scores(estimator, answers["queries"]), answers[f"{name} scores"], atol=1e-5)
