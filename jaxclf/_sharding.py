@@ -56,6 +56,14 @@ def map_shards(function: Callable[..., Any], rows: Any, *shared: Any) -> Any:
     )(rows, *shared)
 
 
+def replicated(array: Array) -> Array:
+    """A whole copy on every device, inside a trace."""
+    mesh = jax.typeof(array).sharding.mesh
+    if mesh.size <= 1 or mesh.manual_axes:
+        return array
+    return lax.with_sharding_constraint(array, NamedSharding(mesh, PartitionSpec()))
+
+
 def with_automatic_axes(array: Array) -> Array:
     """The same buffers on a mesh that lets the compiler place intermediate values.
 

@@ -45,9 +45,11 @@ FLOAT32_RANGE = 1e9
 # With squared norms above this, even float64 needs direct differences for the RBF kernel.
 DIRECT_DIFFERENCE_NORM = 1e6
 # Below this many multiplications, a prediction saves less in float32 than the compilation costs.
-FLOAT32_PREDICTION_WORK = 1e8
+FLOAT32_PREDICTION_WORK = 4e8
 
 # --- Data ---
+# Problems on more than this share of the rows mask the others, and do not copy their own.
+MASKED_SHARE = 0.6
 # Sparse data with at most this many cells for each stored value is faster made dense.
 DENSE_CELLS_PER_VALUE = 32
 # Multiplications in one float64 product; more are split, so that Ctrl-C is heard.
@@ -69,7 +71,7 @@ def shortlist_aim(violation: Any, size: int) -> Any:
 
 
 def easy_steps(n_rows: int) -> int:
-    """Gradient steps for which a padded problem counts as easy; 0 if its plan is the same anyway."""
+    """Gradient steps for which a problem counts as easy; 0 if its plan is the same anyway."""
     return 2_000 if plan(n_rows, 1) != plan(n_rows, 1, easy=False) else 0
 
 
@@ -181,6 +183,8 @@ def workers() -> int:
 
 def batch_size(n_problems: int, n_rows: int, row_width: int, n_workers: int) -> int:
     """Problems in one call: enough to hide its overhead, while their rows stay in cache."""
+    if _on_cpu() and n_rows > 2048:
+        return 1
     most_rows, most_values = (2**15, 2**22) if _on_cpu() else (2**20, 2**29)
     most = max(min(most_rows // n_rows, most_values // (n_rows * row_width)), 1)
     return min(power_of_two(-(-n_problems // n_workers)), power_of_two(most + 1) // 2)

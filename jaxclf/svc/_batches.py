@@ -26,7 +26,10 @@ class Task(NamedTuple):
 
 def solve(source: Source, tasks: Sequence[Task], stopping: Stopping, device: Any) -> list[Solution]:
     """A solution for each task. Threads do not inherit the device, so it is named again."""
-    groups = list(_groups(source, [len(task.rows) for task in tasks]))
+    lengths = np.array([len(task.rows) for task in tasks])
+    # Tasks on most of the rows need no copy of them, and share their code with a fit on all.
+    masked = source.masks_rows or lengths.min() > tuning.MASKED_SHARE * source.n_rows
+    groups = list(_groups(source, np.full_like(lengths, source.n_rows) if masked else lengths))
     progress = np.zeros(len(tasks))
 
     def solve_group(members: np.ndarray, shape: tuple[int, int]) -> list[Solution]:
@@ -36,7 +39,7 @@ def solve(source: Source, tasks: Sequence[Task], stopping: Stopping, device: Any
             progress[members] = np.clip(np.log(2 / violations) / digits, 0, 1)
             stopping.monitor.report(progress.mean(), f"violation {violations.max():.1e}")
 
-        batch, places = _pack(source, [tasks[t] for t in members], shape)
+        batch, places = _pack(source, [tasks[t] for t in members], shape, masked)
         with working_on(device):
             beta, *rest = _rounds.solve(source, batch, stopping, report)
         return [Solution(beta[p, at], *(v[p] for v in rest)) for p, at in enumerate(places)]
@@ -57,13 +60,12 @@ def solve(source: Source, tasks: Sequence[Task], stopping: Stopping, device: Any
     return [solutions[i] for i in np.argsort(order)]
 
 
-def _groups(source: Source, sizes: list[int]) -> Iterator[tuple[np.ndarray, tuple[int, int]]]:
+def _groups(source: Source, lengths: np.ndarray) -> Iterator[tuple[np.ndarray, tuple[int, int]]]:
     """The tasks of each batch, and its shape. Each shape is a compilation, so they are few."""
-    lengths = np.full(len(sizes), len(source.error_scale)) if source.masks_rows else np.array(sizes)
     waiting = np.argsort(-lengths, kind="stable")
     while len(waiting):
         longest = int(lengths[waiting[0]])
-        n_rows = longest if source.masks_rows else tuning.padded_rows(longest)
+        n_rows = len(source.error_scale) if source.masks_rows else tuning.padded_rows(longest)
         alike = tuning.share_a_shape(lengths[waiting])
         size = tuning.batch_size(alike, n_rows, source.row_width, source.workers)
         n_batches = -(-alike // size)
@@ -72,11 +74,13 @@ def _groups(source: Source, sizes: list[int]) -> Iterator[tuple[np.ndarray, tupl
         waiting = waiting[alike:]
 
 
-def _pack(source: Source, tasks: list[Task], shape: tuple[int, int]) -> tuple[Batch, list[Any]]:
+def _pack(
+    source: Source, tasks: list[Task], shape: tuple[int, int], masked: bool
+) -> tuple[Batch, list[Any]]:
     """The batch, and where each task's rows are in it."""
     padding = np.minimum(np.arange(shape[1], dtype=np.int32), len(source.error_scale) - 1)
     batch = Batch(np.tile(padding, (shape[0], 1)), *np.zeros((3, *shape)))
-    places = [task.rows if source.masks_rows else slice(len(task.rows)) for task in tasks]
+    places = [task.rows if masked else slice(len(task.rows)) for task in tasks]
     for p, (task, place) in enumerate(zip(tasks, places, strict=True)):
         for packed, values in zip(batch, task, strict=True):
             packed[p, place] = values

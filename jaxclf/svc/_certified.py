@@ -61,7 +61,7 @@ def solve(
         problem = Problem(centred, lower - last.beta, upper - last.beta, aim, steps_left, noise)
         start = _working_set.init(problem)
         state = _working_set.run(points, problem, start, plan, _UNLIMITED)
-        beta = _working_set.add_within(last.beta, state.x, lower, upper, y.dtype)
+        beta = optimality.add_within(last.beta, state.x, lower, upper, y.dtype)
         beta = optimality.balance(beta, lower, upper)
         gradient = points.matvec(every_row, beta, plan.tile) - y
         violation = optimality.violation(beta, gradient, lower, upper)

@@ -28,7 +28,7 @@ class HostSource:
 
     def __init__(self, X: Rows, kernel: AnyKernel, limits: Limits):
         self._limits = limits
-        n_rows = X.shape[0]
+        self.n_rows = n_rows = X.shape[0]
         if isinstance(kernel, str):
             self._entries = _lookup(_symmetric(X))
         elif 8 * n_rows**2 <= limits.cache_bytes:

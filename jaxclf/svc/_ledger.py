@@ -4,8 +4,9 @@ import numpy as np
 
 from jaxclf._tuning import svc as tuning
 from jaxclf.svc import _optimality as optimality
+from jaxclf.svc._optimality import add_within
 from jaxclf.svc._sources import Source
-from jaxclf.svc._working_set import State, add_within
+from jaxclf.svc._working_set import State
 
 # A worst-case bound is about this far above the errors that occur, whose signs are mixed.
 _BOUND_PESSIMISM = 100
@@ -28,7 +29,9 @@ class Ledger:
         self.beta = optimality.balance(beta, self.lower, self.upper)
         self.gradient = -y
         self._error = np.zeros_like(y)
-        self._recompute((C > 0) & self.beta.any(1, keepdims=True))
+        if self.beta.any():
+            self._recompute((C > 0) & self.beta.any(1, keepdims=True))
+            self._stretch(C)
 
     @property
     def point(self) -> tuple[np.ndarray, ...]:
@@ -70,6 +73,15 @@ class Ledger:
     def forget_errors(self, problems: np.ndarray) -> None:
         """Recompute every inexact gradient of these problems."""
         self._recompute(problems[:, None] & (self._error > 0))
+
+    def _stretch(self, C: np.ndarray) -> None:
+        """Scale a start from a smaller C up to the new bounds, if the objective falls that way."""
+        alpha, products = np.abs(self.beta), self.gradient + self._y
+        room = np.where(alpha > 0, C / alpha, np.inf).min(1)
+        best = alpha.sum(1) / (self.beta * products).sum(1)
+        extra = np.where(best > (1 + room) / 2, room - 1, 0)[:, None]
+        self.beta = add_within(self.beta, extra * self.beta, self.lower, self.upper, np.float64)
+        self.gradient = self.gradient + extra * products
 
     def _recompute(self, wanted: np.ndarray) -> None:
         values = float(wanted.sum(1) @ np.count_nonzero(self.beta, axis=1))

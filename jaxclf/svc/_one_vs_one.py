@@ -72,19 +72,24 @@ class Trainer:
             self._source = HostSource(X, kernel, limits)
 
     def fit(
-        self, costs: Sequence[np.ndarray], starts: Sequence[np.ndarray | None], stopping: Stopping
+        self,
+        C: float,
+        weights: Sequence[np.ndarray],
+        starts: Sequence[np.ndarray | None],
+        stopping: Stopping,
     ) -> list[Fit]:
-        """One fit for each vector of costs, in which a row whose cost is 0 takes no part.
+        """One fit for each vector of weights, in which a row whose weight is 0 takes no part.
 
         A start holds coefficients for every row, as `spread` gives them.
         """
         n_pairs = self._n_classes * (self._n_classes - 1) // 2
         require_memory(
-            len(costs)
+            len(weights)
             * (_BYTES_PER_PAIR * n_pairs + _BYTES_PER_ROW * len(self._codes) * self._n_classes),
             f"Fitting {n_pairs:,} pairs of classes",
             "Use fewer classes: is y a label, and not a measurement?",
         )
+        costs = [np.where(each > 0, float(C), 0) * each for each in weights]  # inf × 0 is NaN
         problems = [self._tasks(*problem) for problem in zip(costs, starts, strict=True)]
         contested = [task for tasks in problems for task in tasks if _has_both_sides(task)]
         solved = iter(_batches.solve(self._source, contested, stopping, self._device))

@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from jaxclf._products import matmul
 from jaxclf._pytrees import pytree
-from jaxclf._sharding import map_shards, shard_count
+from jaxclf._sharding import map_shards, replicated, shard_count
 from jaxclf.kernels import Kernel, Linear
 
 
@@ -73,7 +73,7 @@ class Computed:
 
     def matvec(self, rows: Array, delta: Array, tile: tuple[int, int]) -> Array:
         if isinstance(self.kernel, Linear):
-            return matmul(self.X, matmul(delta, self.take(rows).X))
+            return replicated(matmul(self.X, matmul(delta, self.take(rows).X)))
         chunks, weights, count = changed_chunks(rows, delta, tile[1])
 
         def on_shard(
@@ -89,13 +89,13 @@ class Computed:
             return _over_tiles(on_tile, points, tile[0])
 
         shared = (self.take(chunks), weights, count)
-        return map_shards(on_shard, (self.X, self.norms), *shared).reshape(-1)
+        return replicated(map_shards(on_shard, (self.X, self.norms), *shared).reshape(-1))
 
 
 def largest(scores: Array, count: int) -> Array:
     """Where the ``count`` largest scores are."""
     # On a CPU, float64 or a later slice would turn top_k into a full sort.
-    return lax.optimization_barrier(lax.top_k(scores.astype(jnp.float32), count))[1]
+    return lax.optimization_barrier(lax.top_k(replicated(scores.astype(jnp.float32)), count)[1])
 
 
 def changed_chunks(rows: Array, delta: Array, size: int) -> tuple[Array, Array, Array]:

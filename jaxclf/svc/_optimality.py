@@ -51,8 +51,16 @@ def intercept(beta: Any, gradient: Any, lower: Any, upper: Any) -> Any:
     return -xp.where(count > 0, mean, midpoint(beta, gradient, lower, upper))
 
 
+def add_within(x: Any, delta: Any, lower: Any, upper: Any, precision: Any) -> Any:
+    """``x + delta``, exactly on a bound wherever only rounding at ``precision`` keeps it off."""
+    xp = x.__array_namespace__()
+    slack = 4 * xp.finfo(precision).eps * abs(delta)
+    at_lower, at_upper = delta - slack <= lower - x, delta + slack >= upper - x
+    return xp.where(at_lower, lower, xp.where(at_upper, upper, xp.clip(x + delta, lower, upper)))
+
+
 def balance(beta: Any, lower: Any, upper: Any) -> Any:
-    """Make β feasible by clipping, then shrinking the heavier class: its free rows if they suffice.
+    """Make β feasible: clip it, then move its free rows if they suffice, or else shrink a class.
 
     Unlike a projection, this leaves zeros at zero, so it adds no support vectors.
     """
@@ -60,12 +68,17 @@ def balance(beta: Any, lower: Any, upper: Any) -> Any:
     beta = xp.clip(beta, lower, upper)
     excess = beta.sum(-1, keepdims=True)
     heavy = xp.maximum(beta * xp.sign(excess), 0)
-    free = xp.where(is_free(beta, lower, upper), heavy, 0)
-    # An excess that is only the rounding of the sum must not lift rows off their bounds.
-    real = abs(excess) > 4 * xp.finfo(beta.dtype).eps * heavy.sum(-1, keepdims=True)
-    share = xp.where(free.sum(-1, keepdims=True) > abs(excess), free, xp.where(real, heavy, 0))
+    room = xp.minimum(xp.where(excess > 0, beta - lower, upper - beta), abs(beta))
+    room = xp.where(is_free(beta, lower, upper), room, 0)
+    # A row that only the sum's rounding keeps off its bound would count as free, and so decide the
+    # intercept. None is lifted for that little, and none is left short by it.
+    rounding = 4 * xp.finfo(beta.dtype).eps * heavy.sum(-1, keepdims=True)
+    share = xp.where(room.sum(-1, keepdims=True) + rounding >= abs(excess), room, heavy)
     total = share.sum(-1, keepdims=True)
-    return xp.clip(beta - share * (excess / xp.where(total > 0, total, 1)), lower, upper)
+    taken = xp.where(
+        total > abs(excess) + rounding, excess / xp.where(total > 0, total, 1), xp.sign(excess)
+    )
+    return add_within(beta, -taken * share, lower, upper, beta.dtype)
 
 
 def margin_is_lost(noise: Any, upper: Any) -> Any:

@@ -112,13 +112,12 @@ def _status(
 
 def _suits_float32(C: np.ndarray, ledger: Ledger) -> bool:
     error_scale, typical_scale = ledger.error_scale, ledger.typical_scale
-    finite = np.where(C < np.inf, C, 0)
+    finite = np.where(np.isinf(C), 0, C)
     sizes = np.concatenate([finite[finite > 0], typical_scale[C.any(1)], [error_scale.max()]])
-    return bool(
-        max(sizes.max(), 1 / sizes.min()) < tuning.FLOAT32_RANGE
-        and typical_scale.max() < tuning.FLOAT32_KERNEL_ERROR
-        and (typical_scale * np.linalg.norm(finite, axis=1)).max() < tuning.FLOAT32_GRADIENT_ERROR
-    )
+    in_range = max(sizes.max(), 1 / sizes.min()) < tuning.FLOAT32_RANGE
+    kernel_error = typical_scale / tuning.FLOAT32_KERNEL_ERROR
+    gradient_error = typical_scale * np.linalg.norm(finite, axis=1) / tuning.FLOAT32_GRADIENT_ERROR
+    return bool(in_range and max(kernel_error.max(), gradient_error.max()) < 1)
 
 
 def _correction(ledger: Ledger, tol: float, max_steps: np.ndarray, dtype: np.dtype) -> Problem:

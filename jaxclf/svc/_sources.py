@@ -28,8 +28,9 @@ from jaxclf.svc._working_set import Advance, State
 
 
 class Source(Protocol):
+    n_rows: int
     error_scale: np.ndarray
-    """For each row, the rounding error of its kernel values, in epsilons."""
+    """For each row, padding included, the rounding error of its kernel values, in epsilons."""
     fits_float32: bool
     """Whether ``error_scale`` holds in float32 too."""
     workers: int
@@ -60,7 +61,7 @@ class DeviceSource:
         with np.errstate(over="ignore"):  # reported later, as a status
             self.error_scale = self.frame.kernel.error_scale(norms, norms.max())
         self.fits_float32 = not isinstance(self.frame.kernel, DirectRBF)
-        self.masks_rows = mesh is not None
+        self.n_rows, self.masks_rows = len(X), mesh is not None
         self.workers = 1 if mesh else tuning.workers()
         self._limits = limits
         linear = isinstance(kernel, Linear)

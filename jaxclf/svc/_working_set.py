@@ -8,7 +8,7 @@ set, the shortlist, is this solver's shrinking: rows outside it cost nothing unt
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,7 +20,7 @@ from jaxclf._tuning.svc import Plan
 from jaxclf._types import Numeric
 from jaxclf.svc import _exact_steps, _qp
 from jaxclf.svc._operators import Operator, Stored, largest
-from jaxclf.svc._optimality import is_free, margin_is_lost, midpoint
+from jaxclf.svc._optimality import add_within, is_free, margin_is_lost, midpoint
 from jaxclf.svc._qp import Problem
 
 # Scores are in units of the violation. This one ranks below any row that can move.
@@ -146,16 +146,6 @@ def _move(problem: Problem, x: Array, rows: Array, delta: Array) -> tuple[Array,
     """The new x, and the change that its rounding really made."""
     moved = add_within(x[rows], delta, problem.lower[rows], problem.upper[rows], delta.dtype)
     return x.at[rows].set(moved, unique_indices=True), moved - x[rows]
-
-
-def add_within(
-    x: Numeric, delta: Numeric, lower: Numeric, upper: Numeric, precision: Any
-) -> Numeric:
-    """``x + delta``, exactly on a bound wherever only rounding at ``precision`` keeps it off."""
-    xp = x.__array_namespace__()
-    slack = 4 * jnp.finfo(precision).eps * abs(delta)
-    at_lower, at_upper = delta - slack <= lower - x, delta + slack >= upper - x
-    return xp.where(at_lower, lower, xp.where(at_upper, upper, xp.clip(x + delta, lower, upper)))
 
 
 @jax.jit

@@ -1,0 +1,130 @@
+"""The predicting half of `SVC` and `SVCCV`."""
+
+import warnings
+from numbers import Integral, Real
+from typing import Any, Self
+
+import numpy as np
+from scipy import sparse
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.utils._param_validation import Interval, StrOptions
+from sklearn.utils.validation import check_is_fitted
+
+from jaxclf import kernels
+from jaxclf._devices import working_on
+from jaxclf._memory import require_memory
+from jaxclf._monitor import Monitor
+from jaxclf._sharding import mesh_for
+from jaxclf._status import Status
+from jaxclf._tiling import dense
+from jaxclf._types import Rows
+from jaxclf.estimators._arrays import answers_in_kind
+from jaxclf.estimators._base import (
+    CLASS_WEIGHT_CONSTRAINT,
+    Classifier,
+    check_weights,
+    class_multipliers,
+    fitting,
+    require_two_classes,
+)
+from jaxclf.svc._gamma import scale_gamma
+from jaxclf.svc._host import AnyKernel
+from jaxclf.svc._one_vs_one import Fit, Machine, Trainer, normals, spread
+from jaxclf.svc._predictor import Predictor, class_scores, pair_values
+from jaxclf.svc._rounds import Stopping
+from jaxclf.svc._sources import Limits
+
+
+class KernelMachine(Classifier):
+    """Predicts from scikit-learn's fitted attributes."""
+
+    kernel: Any
+    degree: int
+    coef0: float
+    decision_function_shape: str
+    break_ties: bool
+
+    classes_: np.ndarray
+    support_: np.ndarray
+    support_vectors_: Rows
+    n_support_: np.ndarray
+    dual_coef_: Rows
+    intercept_: np.ndarray
+    _gamma: float
+
+    @answers_in_kind
+    def decision_function(self, X: Any) -> np.ndarray:
+        """One value for two classes; else a score for each class, or with "ovo" for each pair."""
+        return self._decision_values(self._check_queries(X, **self._input_options(X)))
+
+    @answers_in_kind
+    def predict(self, X: Any) -> np.ndarray:
+        """The class that wins the most pairs."""
+        X = self._check_queries(X, **self._input_options(X))
+        if self.break_ties and self.decision_function_shape == "ovo":
+            raise ValueError("break_ties must be False when decision_function_shape is 'ovo'.")
+        if self.break_ties and len(self.classes_) > 2:
+            return self.classes_[self._decision_values(X).argmax(1)]
+        with working_on(self.device):
+            return self.classes_[self._predictor().winners(X)]
+
+    @property
+    def coef_(self) -> Rows:
+        """The linear kernel's w for each pair."""
+        check_is_fitted(self)
+        if not isinstance(self._kernel(), kernels.Linear):
+            raise AttributeError("coef_ is only available when using a linear kernel")
+        coef = self._sign * normals(self._machine())
+        coef.flags.writeable = False
+        return self._like_vectors(coef)
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.pairwise = self.kernel == "precomputed"
+        tags.input_tags.sparse = self.kernel != "precomputed"
+        return tags
+
+    def _input_options(self, X: Any) -> dict[str, Any]:
+        if self.kernel == "precomputed":
+            return {}
+        if callable(self.kernel) and not isinstance(self.kernel, kernels.Kernel):
+            # A caller's kernel may compare texts or other objects.
+            return {"accept_sparse": "csr", "dtype": None, "ensure_2d": np.ndim(X) != 1}
+        return {"accept_sparse": "csr"}
+
+    def _kernel(self) -> AnyKernel:
+        named = {
+            "linear": kernels.Linear(),
+            "poly": kernels.Polynomial(self._gamma, float(self.coef0), int(self.degree)),
+            "rbf": kernels.RBF(self._gamma),
+            "sigmoid": kernels.Sigmoid(self._gamma, float(self.coef0)),
+        }
+        return named.get(self.kernel, self.kernel) if isinstance(self.kernel, str) else self.kernel
+
+    @property
+    def _sign(self) -> int:
+        """With two classes, scikit-learn turns LIBSVM's signs so that the second is positive."""
+        return -1 if len(self.classes_) == 2 else 1
+
+    def _like_vectors(self, values: np.ndarray) -> Rows:
+        vectors = self.support_vectors_
+        return type(vectors)(values) if sparse.issparse(vectors) else values
+
+    def _machine(self) -> Machine:
+        signed = (self._sign * values for values in (dense(self.dual_coef_), self.intercept_))
+        return Machine(self.support_, self.support_vectors_, self.n_support_, *signed)
+
+    def _predictor(self) -> Predictor:
+        return self._on_device(
+            lambda: Predictor(self._machine(), self._kernel(), mesh_for(self.device))
+        )
+
+    def _decision_values(self, X: Rows) -> np.ndarray:
+        two = len(self.classes_) == 2
+        if self.decision_function_shape == "ovo":
+            size = 16 * X.shape[0] * len(self.intercept_)
+            require_memory(size, "A value for every pair", "Use decision_function_shape='ovr'.")
+        summary = pair_values if two or self.decision_function_shape == "ovo" else class_scores
+        with working_on(self.device):
+            values = self._predictor().summarise(X, summary)
+        return -values[:, 0] if two else values

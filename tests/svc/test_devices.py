@@ -1,0 +1,37 @@
+import jax
+import numpy as np
+import pytest
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from numpy.testing import assert_allclose
+
+from jaxclf import SVC, Status, kernels, svc
+from tests.svc.oracles import assert_converged, gram, overlapping
+
+
+@pytest.mark.parametrize("n_devices", [3, 4])
+def test_several_devices_give_the_same_model(n_devices):
+    X, y = overlapping(41, 2, 3)
+    devices = jax.devices("cpu")[:n_devices]
+    one, many = (SVC(tol=1e-5, device=device).fit(X, y) for device in (None, devices))
+    assert_converged(many, gram(X, X, gamma=many._gamma), y)
+    assert_allclose(many.decision_function(X), one.decision_function(X), atol=1e-4)
+
+
+def test_sharded_rows_are_never_gathered():
+    X, labels = overlapping(2000, 7)
+    y, kernel = 2.0 * labels - 1, kernels.RBF(0.1)
+    rows = NamedSharding(Mesh(np.array(jax.devices("cpu")), ["rows"]), PartitionSpec("rows"))
+    sharded = jax.device_put(X, rows)
+    fit = jax.jit(lambda X: svc.fit(X, y, kernel=kernel)).lower(sharded).compile()
+    assert "f32[2000,7]" not in fit.as_text()
+    model = fit(sharded)
+    assert model.status == Status.CONVERGED
+    values = gram(X[:9], X, gamma=0.1) @ (np.asarray(model.alpha) * y) + float(model.intercept)
+    assert_allclose(svc.decision_function(model, X[:9]), values, atol=1e-4)
+
+
+def test_gpu_sizes_give_the_same_model(monkeypatch):
+    X, y = overlapping(40, 2, 3)
+    expected = SVC(tol=1e-5).fit(X, y).decision_function(X)
+    monkeypatch.setattr("jaxclf._tuning.platform", lambda: "gpu")
+    assert_allclose(SVC(tol=1e-5).fit(X, y).decision_function(X), expected, atol=1e-4)

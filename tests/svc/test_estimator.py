@@ -1,0 +1,178 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from numpy.testing import assert_allclose, assert_array_equal
+from scipy import sparse
+from sklearn import svm
+from sklearn.calibration import CalibratedClassifierCV
+from sklearn.datasets import load_breast_cancer, load_svmlight_files
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.preprocessing import MinMaxScaler
+
+from jaxclf import SVC, kernels
+from tests.svc.oracles import assert_converged, gram, overlapping
+
+
+@pytest.mark.parametrize(
+    ("n_classes", "params"),
+    [
+        (2, {}),
+        (2, {"kernel": "linear"}),
+        (3, {"kernel": "linear"}),
+        (3, {"gamma": "auto", "class_weight": "balanced"}),
+        (3, {"class_weight": {0: 3}, "decision_function_shape": "ovo"}),
+        (2, {"kernel": "poly", "degree": 8, "coef0": 1, "gamma": 0.1}),
+        (3, {"kernel": lambda A, B: gram(A, B)}),
+        (3, {"kernel": lambda A, B: gram(A, B), "cache_size": 1e-3}),
+        (3, {"kernel": "precomputed"}),
+    ],
+)
+def test_attributes_and_values_are_scikit_learns(n_classes, params):
+    X, y = overlapping(40, 2, n_classes)
+    queries = overlapping(50, seed=1)[0]
+    if params.get("kernel") == "precomputed":
+        X, queries = gram(X, X), gram(queries, X)
+    ours, theirs = (make(tol=1e-7, **params).fit(X, y) for make in (SVC, svm.SVC))
+    for name in "support_", "n_support_", "class_weight_", "shape_fit_":
+        assert_allclose(getattr(ours, name), getattr(theirs, name), rtol=1e-15)
+    for name in ["dual_coef_", "intercept_"] + ["coef_"] * hasattr(theirs, "coef_"):
+        assert_allclose(getattr(ours, name), getattr(theirs, name), atol=2e-4)
+    assert hasattr(ours, "coef_") == hasattr(theirs, "coef_")
+    assert_allclose(ours.decision_function(queries), theirs.decision_function(queries), atol=1e-4)
+    assert_array_equal(ours.predict(queries), theirs.predict(queries))
+
+
+@given(
+    st.integers(0, 2**32 - 1),
+    st.sampled_from([1e-3, 1.0, 1e2, 1e5]),
+    st.sampled_from([1e-3, 1e-6]),
+    st.sampled_from([1.0, 1e3]),
+)
+def test_convergence_holds_in_float64(seed, C, tol, unit):
+    X, y = overlapping(300, seed=seed)
+    X, weights = X * [unit, 1], np.random.default_rng(seed).uniform(0.5, 2, 300)
+    model = SVC(C=C, tol=tol).fit(X, y, sample_weight=weights)
+    assert_converged(model, gram(X, X, gamma=model._gamma), y, weights)
+
+
+def test_an_unscaled_table_with_the_linear_kernel():
+    X, y = load_breast_cancer(return_X_y=True)
+    X, y = X[:500], y[:500]
+    assert_converged(SVC(kernel="linear", C=100).fit(X, y), gram(X, X, "linear"), y)
+
+
+@pytest.mark.parametrize(("n_features", "cache_size"), [(5, 200), (200, 200), (200, 6)])
+def test_large_problems_on_each_path(n_features, cache_size):
+    """A shortlist of rows, a stored matrix, and a row cache too small for its rows."""
+    X, y = overlapping(3300, n_features)
+    model = SVC(cache_size=cache_size).fit(X, y)
+    K = gram(X, X, gamma=model._gamma)
+    assert_converged(model, K, y)
+    values = K[:, model.support_] @ model.dual_coef_[0] + model.intercept_
+    assert_allclose(model.decision_function(X), values, atol=1e-9)
+    assert_array_equal(model.predict(X), values > 0)
+
+
+def test_weights_equal_repeated_rows():
+    X, y = overlapping(30, 2, 3)
+    counts = np.arange(30) % 4
+    weighted = SVC(tol=1e-8, class_weight="balanced").fit(X, y, sample_weight=counts)
+    repeated = SVC(tol=1e-8, class_weight="balanced").fit(X.repeat(counts, 0), y.repeat(counts))
+    assert_allclose(weighted.decision_function(X), repeated.decision_function(X), atol=1e-6)
+
+
+@pytest.mark.parametrize("kernel", ["rbf", "linear"])
+def test_wide_sparse_rows_give_scikit_learns_model(kernel):
+    X = sparse.random_array((40, 3000), density=0.01, rng=0, format="csr")
+    y = np.arange(40) % 3
+    ours, theirs = (make(kernel=kernel, tol=1e-7).fit(X, y) for make in (SVC, svm.SVC))
+    assert sparse.issparse(ours.support_vectors_)
+    assert_allclose(ours.dual_coef_.toarray(), theirs.dual_coef_.toarray(), atol=1e-5)
+    for queries in X, X.toarray():
+        assert_allclose(ours.decision_function(queries), theirs.decision_function(X), atol=1e-5)
+
+
+def test_one_of_our_kernels_may_weigh_each_feature():
+    X, y = overlapping(40)
+    ours = SVC(kernel=kernels.RBF(np.array([4, 0.25])), tol=1e-8).fit(X, y)
+    scaled = SVC(gamma=1, tol=1e-8).fit(X * [2, 0.5], y)
+    assert_allclose(ours.decision_function(X), scaled.decision_function(X * [2, 0.5]), atol=1e-6)
+
+
+def test_a_kernel_on_texts():
+    def shared_letters(A, B):
+        return np.array([[len(set(a) & set(b)) for b in B] for a in A])
+
+    model = SVC(kernel=shared_letters).fit(["ab", "abc", "xy", "xyz"], [0, 0, 1, 1])
+    assert_array_equal(model.predict(["ca", "zx"]), [0, 1])
+
+
+@pytest.mark.parametrize(
+    ("kernel", "message"),
+    [
+        ("precomputed", "square"),
+        (lambda A, B: A, "must return shape"),
+        (lambda A, B: A @ B.T * np.nan, "NaN"),
+    ],
+)
+def test_bad_kernels_are_named(kernel, message):
+    with pytest.raises(ValueError, match=message):
+        SVC(kernel=kernel).fit(*overlapping(40))
+
+
+def test_probabilities_come_from_calibration():
+    X, y = overlapping(60)
+    with pytest.raises(ValueError, match="CalibratedClassifierCV"):
+        SVC(probability=True).fit(X, y)
+    ours, theirs = (
+        CalibratedClassifierCV(make(tol=1e-7), ensemble=False).fit(X, y) for make in (SVC, svm.SVC)
+    )
+    assert_allclose(ours.predict_proba(X), theirs.predict_proba(X), atol=1e-4)
+
+
+def test_warm_start():
+    X, y = overlapping(40, 2, 3)
+    model = SVC(warm_start=True, gamma=1, C=0.01).fit(X, y)
+    assert model.n_iter_.all()
+    assert not model.fit(X, y).n_iter_.any()
+    for C, labels in (0.02, y), (10, y), (0.5, y), (0.5, y[::-1] * 2 % 3), (0.5, y % 2):
+        assert_converged(model.set_params(C=C).fit(X, labels), gram(X, X), labels)
+
+
+def test_max_time_leaves_a_model_that_a_warm_start_finishes():
+    X, y = overlapping(40)
+    with pytest.warns(ConvergenceWarning, match="max_time"):
+        model = SVC(max_time=1e-9, gamma=1, warm_start=True).fit(X, y)
+    assert model.fit_status_ == 1
+    assert np.isfinite(model.decision_function(X)).all()
+    assert_converged(model.set_params(max_time=None).fit(X, y), gram(X, X), y)
+
+
+def test_verbose_draws_a_bar(capsys):
+    SVC().fit(*overlapping(40))
+    assert capsys.readouterr().err == ""
+    SVC(verbose=True).fit(*overlapping(40))
+    assert "100% violation" in capsys.readouterr().err
+
+
+def test_published_counts_on_svmguide1(data_folder):
+    files = [str(data_folder / name) for name in ("svmguide1.gz", "svmguide1.t.gz")]
+    X, y, queries, truth = load_svmlight_files(files)
+    X, queries = X.toarray(), queries.toarray()
+    scale = MinMaxScaler((-1, 1)).fit(X).transform
+    for prepare, C, gamma, count in (
+        (np.array, 1, 0.25, 2677),
+        (scale, 1, 0.25, 3846),
+        (scale, 2, 2, 3875),
+    ):
+        model = SVC(C=C, gamma=gamma).fit(prepare(X), y)
+        assert abs((model.predict(prepare(queries)) == truth).sum() - count) <= 2
+
+
+def test_published_solution_on_heart_scale(data_folder):
+    X, y = load_svmlight_files([str(data_folder / "heart_scale.gz")])
+    model = SVC(gamma=1 / 13).fit(X, y)
+    assert_allclose(model.dual_objective_, -100.8773, atol=1e-4)
+    assert_allclose(model.intercept_, -0.4246, atol=1e-3)
+    assert abs(len(model.support_) - 132) <= 2

@@ -1,0 +1,170 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from numpy.testing import assert_allclose, assert_array_equal
+
+from jaxclf import Status, kernels, svc
+from tests.svc import oracles
+
+X, LABELS = oracles.overlapping(24, 3)
+Y = 2.0 * LABELS - 1
+QUERIES = oracles.overlapping(10, 3, seed=1)[0]
+KERNELS = {
+    "linear": kernels.Linear(),
+    "rbf": kernels.RBF(0.5),
+    "poly": kernels.Polynomial(0.5, 1.0, 3),
+    "sigmoid": kernels.Sigmoid(0.5, 1.0),
+}
+
+
+def gram(A, B, name="rbf"):
+    return oracles.gram(A, B, name, gamma=0.5, coef0=1.0)
+
+
+@pytest.mark.parametrize("name", KERNELS)
+def test_kernels_follow_their_formulas(name):
+    assert_allclose(KERNELS[name](X, QUERIES), gram(X, QUERIES, name), atol=1e-5, rtol=1e-5)
+
+
+def test_a_gamma_for_each_feature_and_an_offset():
+    gamma, A = np.array([0.25, 0, 4]), (X + 1000).astype(np.float32)
+    scaled = A.astype(np.float64) * np.sqrt(gamma)
+    assert_allclose(kernels.RBF(gamma)(A, A), oracles.gram(scaled, scaled), atol=1e-5)
+
+
+@pytest.mark.parametrize("name", ["linear", "rbf"])
+@given(seed=st.integers(0, 2**32 - 1), C=st.sampled_from([0.01, 1.0, 30.0]))
+def test_objective_equals_a_general_solvers(x64, name, seed, C):
+    X = oracles.overlapping(24, 3, seed=seed)[0] + 3
+    weights = np.random.default_rng(seed).choice([0, 0.5, 1, 2], 24, p=[0.1, 0.3, 0.3, 0.3])
+    model = svc.fit(X, Y, kernel=KERNELS[name], C=C, sample_weight=weights, tol=1e-8)
+    K, alpha, used = gram(X, X, name), np.asarray(model.alpha), weights > 0
+    assert model.status == Status.CONVERGED
+    assert ((alpha >= 0) & (alpha <= C * weights)).all()
+    assert abs(alpha @ Y) < 1e-12
+    assert oracles.violation(K[used][:, used], Y[used], alpha[used], C * weights[used]) <= 1e-8
+    expected = oracles.objective(K, Y, oracles.solve_qp(K, Y, C * weights))
+    assert_allclose(svc.dual_objective(alpha, X, Y, KERNELS[name]), expected, rtol=1e-6)
+    free = (alpha > 0) & (alpha < C * weights)
+    assert_allclose(np.asarray(svc.decision_function(model, X))[free], Y[free], atol=1e-7)
+
+
+@given(seed=st.integers(0, 2**32 - 1), C=st.sampled_from([1.0, 1e2, 1e5]), digits=st.integers(2, 7))
+def test_float32_claims_only_what_is_true(seed, C, digits):
+    X = oracles.overlapping(24, 3, seed=seed)[0].astype(np.float32)
+    model = svc.fit(X, Y, kernel=kernels.RBF(0.01), C=C, tol=10.0**-digits)
+    found = oracles.violation(oracles.gram(X, X, gamma=0.01), Y, np.float64(model.alpha), C)
+    if C == 1 and digits <= 4:
+        assert model.status == Status.CONVERGED
+    if model.status == Status.CONVERGED:
+        assert found <= 10.0**-digits
+    else:
+        assert model.status == Status.PRECISION_LIMIT
+
+
+def test_predict_a_warm_start_and_new_values_without_compiling(caplog):
+    model = svc.fit(X, Y, kernel=kernels.RBF(0.5), C=1.0, tol=1e-3, alpha0=np.full(24, 9.0))
+    values = gram(QUERIES, X) @ (np.asarray(model.alpha) * Y) + float(model.intercept)
+    assert_array_equal(svc.predict(model, QUERIES), np.sign(values))
+    start = np.float64(model.alpha)
+    with jax.log_compiles():
+        svc.fit(X, Y, kernel=kernels.RBF(0.1), C=3.0, tol=1e-2, alpha0=start)
+        again = svc.fit(X, Y, kernel=kernels.RBF(0.5), C=1.0, tol=1e-3, alpha0=start)
+    assert "Compiling" not in caplog.text
+    assert again.steps == 0 < model.steps
+
+
+def test_hard_margin():
+    apart = X + 10 * LABELS[:, None]
+    model = svc.fit(apart, Y, kernel=kernels.Linear(), C=np.inf)
+    assert model.status == Status.CONVERGED
+    assert_allclose((Y * svc.decision_function(model, apart)).min(), 1, atol=1e-3)
+    twins = np.vstack([X[:1], X[:-1]])
+    assert svc.fit(twins, Y, kernel=kernels.Linear(), C=np.inf).status == Status.NOT_SEPARABLE
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"X": X * np.nan}, "NaN"),
+        ({"X": X * np.inf}, "infinity"),
+        ({"X": X[:0], "y": Y[:0]}, "empty"),
+        ({"y": Y[:-1]}, "Mismatched"),
+        ({"y": 1.0 * LABELS}, r"-1 and \+1"),
+        ({"y": Y**2}, "one class"),
+        ({"C": -1.0}, "C must be positive"),
+        ({"tol": 0.0}, "tol must be positive"),
+        ({"kernel": kernels.RBF(-1.0)}, "gamma"),
+        ({"kernel": kernels.RBF(np.ones(5))}, "3 features"),
+    ],
+)
+def test_bad_input_is_named(changes, message):
+    with pytest.raises(ValueError, match=message):
+        svc.fit(**{"X": X, "y": Y, "kernel": kernels.RBF(0.5), "C": 1.0, "tol": 1e-3} | changes)
+
+
+def test_a_wrong_feature_count_is_named():
+    model = svc.fit(X, Y, kernel=kernels.RBF(0.5), C=1.0, tol=1e-3)
+    with pytest.raises(ValueError, match="2 features, but 3"):
+        svc.predict(model, QUERIES[:, :2])
+
+
+def test_vmap_equals_the_loop_and_reports_bad_members():
+    def fit(X, y, C, gamma):
+        return svc.fit(X, y, kernel=kernels.RBF(gamma), C=C, tol=1e-4)
+
+    batch = np.stack([X, 2 * X, X]), np.stack([Y, -Y, Y]), jnp.array([1, 10, -1.0]), jnp.ones(3) / 2
+    models = jax.vmap(fit)(*batch)
+    for i in range(2):
+        one = fit(batch[0][i], batch[1][i], float(batch[2][i]), 0.5)
+        assert_allclose(models.alpha[i], one.alpha, atol=2e-3)
+        assert_allclose(models.intercept[i], one.intercept, atol=1e-3)
+    assert_array_equal(models.status, [Status.CONVERGED] * 2 + [Status.INVALID_INPUT])
+    assert np.isnan(models.alpha[2]).all()
+
+
+def loss(inputs, y, name):
+    X, C, gamma, weights = inputs
+    kernel = kernels.RBF(gamma) if name == "rbf" else kernels.Linear()
+    model = svc.fit(X, y, kernel=kernel, C=C, sample_weight=weights, tol=1e-11)
+    return jnp.sin(svc.decision_function(model, QUERIES)).sum()
+
+
+value_and_grad = jax.jit(jax.value_and_grad(loss), static_argnames="name")
+
+
+def assert_matches_differences(inputs, y, name, moving=range(4), function=value_and_grad):
+    rng, gradient = np.random.default_rng(0), function(inputs, y, name)[1]
+    assert all(np.isfinite(part).all() for part in gradient)
+    for i in moving:
+        direction = rng.normal(size=np.shape(inputs[i]))
+        ends = [
+            function((*inputs[:i], inputs[i] + h * direction, *inputs[i + 1 :]), y, name)[0]
+            for h in (1e-6, -1e-6)
+        ]
+        expected = (ends[0] - ends[1]) / 2e-6
+        assert_allclose(np.sum(gradient[i] * direction), expected, rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["rbf", "linear"])
+def test_gradients_match_finite_differences(x64, name):
+    inputs = X + 1, np.float64(2), np.array([0.2, 0.5, 0.1]), np.linspace(0.5, 2, 24)
+    assert_matches_differences(inputs, Y, name)
+
+
+def test_gradients_with_repeated_rows_or_no_free_one(x64):
+    gamma, ones = np.full(3, 0.5), np.ones(24)
+    assert_matches_differences(
+        (np.tile(X[:12], (2, 1)), np.float64(5), gamma, ones), Y, "rbf", [1, 2]
+    )
+    assert_matches_differences((X, np.float64(0.01), gamma, ones), Y, "rbf", [0, 1, 2])
+    assert_matches_differences((X, np.float64(np.inf), gamma, ones), Y, "rbf", [0, 2])
+
+
+def test_gradients_with_more_free_rows_than_the_preconditioner_holds(x64, monkeypatch):
+    monkeypatch.setattr("jaxclf._tuning.svc.PRECONDITIONER_BLOCK", 4)
+    inputs = X[:22], np.float64(10), np.full(3, 0.5), np.ones(22)
+    assert_matches_differences(inputs, Y[:22], "rbf")
