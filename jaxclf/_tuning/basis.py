@@ -105,7 +105,7 @@ STREAM_STEP_SHARE = 0.25
 DESCENT_STEP = 2.0
 
 
-def l2(n_rows: int, n_features: float) -> float:
+def l2(n_rows: float, n_features: float) -> float:
     """The penalty for rows of weight 1.
 
     It is strongest for some hundreds of rows with a dozen features or more, which overfit most.

@@ -27,6 +27,8 @@ class Data(NamedTuple):
 
 def weighted_rows(X: Rows, codes: np.ndarray, weights: np.ndarray) -> Data:
     """The rows that have weight. The others then affect nothing, not even the batches."""
+    if not weights.any():
+        raise ValueError("sample_weight and class_weight leave no row with any weight.")
     return Data(X, codes, weights, np.flatnonzero(weights))
 
 
@@ -53,10 +55,6 @@ def stays_sparse(X: Rows) -> bool:
         and X.shape[1] > tuning.WIDEST_DENSIFIED
         and X.nnz < tuning.LOWEST_DENSIFIED_DENSITY * X.shape[0] * X.shape[1]
     )
-
-
-def dense(X: Rows) -> Rows:
-    return X.toarray() if sparse.issparse(X) else X
 
 
 def working_dtype(X: Rows) -> np.dtype:

@@ -189,8 +189,18 @@ def _as_scalar(name: str, value: Numeric, X: Array, faults: Faults) -> Array:
 
 
 def _dealt(rows: Batches, n_batches: int) -> Batches:
-    size = -(-len(rows.y) // n_batches)
-    return Batches(*(deal(leaf, n_batches, size, shard_count(rows.X)) for leaf in rows))
+    """Row i goes to batch i mod ``n_batches``, and no row leaves its device."""
+
+    def on_shard(number: Any, rows: Batches) -> Batches:
+        n_rows = len(rows.y)
+        dealt = Batches(*(deal(leaf, n_batches, -(-n_rows // n_batches), 1)[0] for leaf in rows))
+        if n_rows % n_batches == 0:
+            return dealt
+        # This shard goes on dealing where the one before stopped.
+        return Batches(*(jnp.roll(leaf, number * (n_rows % n_batches), axis=0) for leaf in dealt))
+
+    size = round_up(len(rows.y), shard_count(rows.X))
+    return map_shards(on_shard, Batches(*(pad_rows(leaf, size) for leaf in rows)))
 
 
 def _whole_cost(params: Params, whole: Batches, l2: Array) -> Array:

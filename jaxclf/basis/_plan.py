@@ -26,12 +26,18 @@ class Plan:
     batch_size: Any
     max_iter: Any
     tol: Any
+    warm_start: bool
     weight_seen: float | None = None
     """In a stream, the weight of all rows so far, against which the penalty counts."""
 
     @property
     def is_textbook(self) -> bool:
         return self.solver == "gd" and self.init == "textbook"
+
+    @property
+    def keeps_moments(self) -> bool:
+        """Whether Adam's state is kept for the next call, which would else begin with a jolt."""
+        return self.solver == "adam" and (self.warm_start or self.weight_seen is not None)
 
     @property
     def anneals(self) -> bool:
@@ -42,6 +48,9 @@ def resolved(plan: Plan, data: Data) -> Plan:
     """``plan`` with every "auto" replaced by its value for ``data``."""
     X, n_rows = data.X, len(data.rows)
     width = max(X.nnz / X.shape[0], 1) if stays_sparse(X) else X.shape[1]
+    # Weights count as repeats, but small ones do not make the rows fewer.
+    weight = plan.weight_seen or data.total_weight
+    count = max(weight, n_rows)
     plan = _filled(plan, solver="lbfgs" if _suits_lbfgs(plan, data) else "adam")
     if plan.is_textbook:
         plan = _filled(plan, standardize=False, l2=0.0, learning_rate=0.01, tol=0.0)
@@ -49,7 +58,7 @@ def resolved(plan: Plan, data: Data) -> Plan:
         plan,
         init="spread" if _suits_spread(plan) else "glorot",
         standardize=True,
-        l2=tuning.l2(n_rows, width) * data.total_weight / n_rows,
+        l2=tuning.l2(count, width) * weight / count,
         tol=tuning.TOL,
     )
     if plan.solver == "adam":

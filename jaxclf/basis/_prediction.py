@@ -15,10 +15,10 @@ from jaxclf._memory import require_memory
 from jaxclf._products import row_products
 from jaxclf._tiling import stream_rows
 from jaxclf._tuning import basis as tuning
-from jaxclf._types import Rows
+from jaxclf._types import Numeric, Rows
 from jaxclf.basis import _network as network
 from jaxclf.basis._batches import tile_rows
-from jaxclf.basis._data import aligned_empty, dense, stays_sparse, working_dtype
+from jaxclf.basis._data import aligned_empty, stays_sparse, working_dtype
 from jaxclf.basis._params import Params
 from jaxclf.basis._scaling import Scaling, unfold
 
@@ -39,9 +39,9 @@ class _Single(NamedTuple):
     """
 
     params: Params
-    factor: Array
-    error: Array
-    error_per_norm: Array
+    factor: Numeric
+    error: Numeric
+    error_per_norm: Numeric
 
 
 class Predictor:
@@ -60,19 +60,13 @@ class Predictor:
         if kind == "features":
             size = 12.0 * X.shape[0] * len(self._params.c)
             require_memory(size, "The features", "Transform fewer rows at once, or lower n_hidden.")
-        if sparse.issparse(X):
-            on_tile = self._sparse if stays_sparse(X) else self._dense
-            firsts = range(0, X.shape[0], self._height)
-            answers = np.concatenate([on_tile(kind, X[i : i + self._height]) for i in firsts])
-        else:
-            answers = self._dense(kind, X)
+        answers = self._sparse(kind, X) if stays_sparse(X) else self._dense(kind, X)
         if kind == "winners":
             return answers
         return answers.astype(np.float32 if X.dtype == np.float32 else np.float64, copy=False)
 
     def _dense(self, kind: str, X: Rows) -> np.ndarray:
-        X = dense(X)
-        work = len(X) * (self._params.V.size + self._params.w.size)
+        work = X.shape[0] * (self._params.V.size + self._params.w.size)
         # The error bound assumes slopes of at most 1, which a caller's activation may exceed.
         if work <= tuning.sizes().float64_work or not isinstance(self._params.activation, str):
             return self._precisely(kind, X)
@@ -92,9 +86,11 @@ class Predictor:
         return self._stream(functools.partial(_in_double, kind, *self._double), X)
 
     def _sparse(self, kind: str, X: Rows) -> np.ndarray:
-        _require_finite(X.data)
+        _require_finite(X)
         directions, rest = self._for_sparse
-        return self._stream(functools.partial(_from_projected, kind, rest), X @ directions)
+        finish = functools.partial(_from_projected, kind, rest)
+        tiles = (X[first : first + self._height] for first in range(0, X.shape[0], self._height))
+        return np.concatenate([self._stream(finish, tile @ directions) for tile in tiles])
 
     def _stream(self, function: Callable[[Rows], Rows], X: Rows) -> Rows:
         return stream_rows(function, X, self._height, tuning.SMALLEST_TILE)
@@ -137,7 +133,8 @@ class Predictor:
         return np.ascontiguousarray(self._params.V.T), jax.device_put(rest)
 
 
-def _require_finite(values: Rows) -> None:
+def _require_finite(X: Rows) -> None:
+    values = X.data if sparse.issparse(X) else X
     xp = jnp if isinstance(values, jax.Array) else np
     if not xp.isfinite(values).all():
         raise ValueError(f"X contains {'NaN' if xp.isnan(values).any() else 'infinity'}.")

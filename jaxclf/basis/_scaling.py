@@ -6,9 +6,10 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 
+from jaxclf._tiling import dense
 from jaxclf._tuning import basis as tuning
 from jaxclf._types import Rows
-from jaxclf.basis._data import Data, dense, stays_sparse, working_dtype
+from jaxclf.basis._data import Data, stays_sparse, working_dtype
 from jaxclf.basis._params import Params
 
 # Differences of a few roundings, as between 0.1 + 0.2 and 0.3, are not variation.

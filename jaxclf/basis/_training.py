@@ -29,7 +29,7 @@ class Model(NamedTuple):
     """For raw rows, in float64."""
     scaling: Scaling
     optimizer_state: list[np.ndarray]
-    """The leaves of the optimizer's state in a stream, and otherwise empty."""
+    """The leaves of Adam's state if training is meant to go on, and otherwise empty."""
 
 
 class Outcome(NamedTuple):
@@ -56,7 +56,8 @@ def train(
     _require_room(data, n_classes, plan)
     # The recipe is chaotic, so only float64 follows it for long.
     dtype = np.float64 if plan.is_textbook else np.float32
-    data = shuffled(data, rng)
+    # Its own generator keeps the start apart from the number of rows.
+    data = shuffled(data, rng.spawn(1)[0])
     scaling, params = _first_params(data, n_classes, plan, previous, rng, dtype)
 
     def tabulate(data: Data, batch_size: int) -> Table:
@@ -66,7 +67,7 @@ def train(
 
     table = tabulate(data, plan.batch_size)
     descent = _Descent(table, plan, params, data.total_weight, monitor)
-    if previous is not None and previous.optimizer_state:
+    if previous is not None and previous.optimizer_state and plan.keeps_moments:
         descent.resume(previous.optimizer_state)
     # Choosing among starts takes every row.
     probed = table.n_batches if len(params.V) > 1 else min(table.n_batches, tuning.PROBED_BATCHES)
@@ -84,15 +85,16 @@ def train(
         table.mean_cost(params, descent.l2, probed), nan=np.inf, posinf=np.inf
     )
     best = int(np.argmin(final_costs if validation is None else validation.lowest))
-    # A model that goes on from a minimum may well rise a little, but not to the cost of guessing.
-    ceiling = max(first_costs[best], 0 if previous is None else math.log(n_classes))
+    # One part of a longer training may well rise a little, but not by the cost of guessing.
+    is_part = previous is not None or plan.keeps_moments
+    ceiling = first_costs[best] + is_part * math.log(n_classes)
     if not final_costs[best] <= min(ceiling, np.finfo(dtype).max):
         status = Status.DIVERGED
 
     def of_best(tree: Any) -> Any:
         return jax.tree.map(lambda leaf: np.array(np.asarray(leaf)[best]), tree)
 
-    kept_state = [] if plan.weight_seen is None else jax.tree.leaves(descent.state.opt_state)
+    kept_state = jax.tree.leaves(descent.state.opt_state) if plan.keeps_moments else []
     with np.errstate(invalid="ignore"):
         model = Model(_scaling.fold(of_best(params), scaling), scaling, of_best(kept_state))
     losses = [] if validation is None else [float(row[best]) for row in validation.losses]
@@ -153,11 +155,9 @@ class _Descent:
         self.costs: list[np.ndarray] = []
 
     def resume(self, leaves: list[np.ndarray]) -> None:
-        """Take up a stream's optimizer state, unless the solver has changed since."""
-        fresh, structure = jax.tree.flatten(self.state.opt_state)
-        if len(fresh) == len(leaves):
-            opt_state = jax.tree.unflatten(structure, [np.array(leaf)[None] for leaf in leaves])
-            self.state = State(self.state.params, jax.device_put(opt_state))
+        structure = jax.tree.structure(self.state.opt_state)
+        opt_state = jax.tree.unflatten(structure, [np.array(leaf)[None] for leaf in leaves])
+        self.state = State(self.state.params, jax.device_put(opt_state))
 
     def run(self, validation: Validation | None, rng: np.random.Generator) -> Status:
         plan = self._plan
@@ -193,7 +193,8 @@ class _Descent:
                 plan.solver, self.state, order[steps], step_sizes[steps], self.l2
             )
             costs = np.concatenate([costs, latest])
-            self._monitor.report(progress[len(costs) - 1], f"loss {latest[-1].min():.4g}")
+            done = (len(self.costs) + len(costs) / n_batches) / plan.max_iter
+            self._monitor.report(done, f"loss {latest[-1].min():.4g}")
             if len(costs) == len(order):
                 break
         firsts = np.arange(0, len(costs), n_batches)

@@ -16,6 +16,7 @@ from jaxclf._devices import working_on
 from jaxclf._monitor import Monitor
 from jaxclf._sharding import mesh_for
 from jaxclf._status import Status
+from jaxclf._types import Rows
 from jaxclf.basis._activations import BUILT_IN
 from jaxclf.basis._data import Data, hold_out, weighted_rows
 from jaxclf.basis._descent import SOLVERS
@@ -134,17 +135,15 @@ class BasisClassifier(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Classif
         X, y = self._check_training(X, y, accept_sparse="csr", reset=not goes_on)
         if not goes_on:
             self._begin(np.unique(y))
-        codes, weights = self._encode(y, "y"), check_weights(sample_weight, X)
-        multipliers = class_multipliers(self.class_weight, self.classes_, codes, weights)
-        data = weighted_rows(X, codes, weights * multipliers[codes])
-        require_two_classes(codes, data.weights)
+        data, multipliers = self._training_set(X, y, sample_weight)
+        require_two_classes(data.codes, data.weights)
         rng = self._generator()
         held_out = None
         if any(given is not None for given in (X_val, y_val, sample_weight_val)):
             held_out = self._validation_set(X_val, y_val, sample_weight_val, multipliers)
         elif self.early_stopping:
             data, held_out = hold_out(data, self.validation_fraction, rng)
-        self._weight_seen, self._optimizer_state = data.total_weight, []
+        self._weight_seen = data.total_weight
         return self._train(data, held_out, rng, goes_on)
 
     @available_if(lambda self: self.solver != "lbfgs")
@@ -161,13 +160,13 @@ class BasisClassifier(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Classif
         named = None if classes is None else np.unique(to_host(classes))
         if not goes_on:
             if named is None or len(named) < 2:
-                raise ValueError("classes must be passed on the first call to partial_fit.")
+                raise ValueError(
+                    "classes must be passed on the first call to partial_fit, at least two."
+                )
             self._begin(named)
         elif named is not None and not np.array_equal(named, self.classes_):
             raise ValueError(f"classes={named} is not the same as on the last call.")
-        codes, weights = self._encode(y, "y"), check_weights(sample_weight, X)
-        multipliers = class_multipliers(self.class_weight, self.classes_, codes, weights)
-        data = weighted_rows(X, codes, weights * multipliers[codes])
+        data, _ = self._training_set(X, y, sample_weight)
         self._weight_seen += data.total_weight
         return self._train(
             data, None, self._generator(), goes_on, max_iter=1, weight_seen=self._weight_seen
@@ -218,6 +217,12 @@ class BasisClassifier(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Classif
         if unknown.any():
             raise ValueError(f"{name} has labels {np.unique(y[unknown])} not in {self.classes_}.")
         return np.searchsorted(self.classes_, y)
+
+    def _training_set(self, X: Rows, y: np.ndarray, weights: Any) -> tuple[Data, np.ndarray]:
+        """The weighted rows, and each class's multiplier."""
+        codes, weights = self._encode(y, "y"), check_weights(weights, X)
+        multipliers = class_multipliers(self.class_weight, self.classes_, codes, weights)
+        return weighted_rows(X, codes, weights * multipliers[codes]), multipliers
 
     def _validation_set(self, X: Any, y: Any, weights: Any, multipliers: np.ndarray) -> Data:
         if X is None or y is None:

@@ -1,0 +1,216 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from jax import export
+from jax.sharding import NamedSharding, PartitionSpec
+from numpy.testing import assert_allclose, assert_array_equal
+
+from jaxclf import Status, basis
+from jaxclf.basis import _network
+from tests.basis import oracles
+from tests.basis.problems import quadrants, random_problem
+
+SGD = optax.sgd(0.01)
+
+
+def assert_same(actual, expected, atol):
+    for ours, theirs in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
+        assert_allclose(ours, theirs, atol=atol, rtol=0)
+
+
+def test_the_textbook_start():
+    params = basis.init(jax.random.key(0), 2, 4, scheme="textbook")
+    assert [leaf.shape for leaf in jax.tree.leaves(params)] == [(), (4,), (4,), (4, 2)]
+    assert params.b == 0
+    assert not params.c.any()
+    drawn = np.append(params.w, params.V)
+    assert 0 <= drawn.min() < drawn.max() < 1
+    with jax.enable_x64(True):
+        assert_same(basis.init(jax.random.key(0), 2, 4, scheme="textbook"), params, 0)
+
+
+def test_the_glorot_start_fills_its_range():
+    params = basis.init(jax.random.key(0), 50, 100, 20)
+    for leaf, limit in [(params.V, np.sqrt(6 / 150)), (params.w, np.sqrt(6 / 120))]:
+        assert_allclose([np.min(np.asarray(leaf)), np.max(np.asarray(leaf))], [-limit, limit], 0.01)
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [({"scheme": "he"}, "scheme"), ({"activation": "sin"}, "activation"), ({"n_classes": 1}, "2")],
+)
+def test_init_refuses(options, cause):
+    with pytest.raises(ValueError, match=cause):
+        basis.init(jax.random.key(0), 2, 4, **options)
+
+
+def test_the_recipe_follows_a_numpy_loop(x64):
+    X, y = quadrants(100)
+    y = 2 * y - 1
+    params = basis.init(jax.random.key(0), 2, 4, scheme="textbook")
+    result = basis.fit(params, X, y, optimizer=SGD, steps=1000)
+    assert_same(result.params, oracles.textbook_descent(params, X, y, 1000), 1e-8)
+    assert_allclose(result.costs[0], oracles.cost(params, X, y), rtol=1e-12)
+    assert result.status == Status.STEP_LIMIT
+
+
+def test_the_recipe_on_the_textbooks_data(data_folder):
+    table = np.loadtxt(data_folder / "textbook" / "genreg_data.csv", delimiter=",")
+    X, y = table[:, :2], table[:, 2]
+    with jax.enable_x64(True):
+        params = basis.init(jax.random.key(0), 2, 4, scheme="textbook")
+        early = basis.fit(params, X, y, optimizer=SGD, steps=1000).params
+    assert_same(early, oracles.textbook_descent(params, X, y, 1000), 1e-8)
+    params = basis.init(jax.random.key(0), 2, 4, scheme="textbook")
+    fitted = basis.fit(params, X, y, optimizer=SGD, steps=10_000).params
+    assert np.sum(np.sign(oracles.decisions(fitted, X)) == y) >= 92
+
+
+def test_training_and_line_searches_use_only_the_hand_gradient():
+    # Autodiff of this activation gives 0, so only the derivative given with it can train V.
+    hidden_slope = (lambda z: jax.lax.stop_gradient(jnp.tanh(z)), lambda z: 1 / jnp.cosh(z) ** 2)
+    params, X, y, _ = random_problem(0, 4, activation=hidden_slope)
+    result = basis.fit(params, X, y, optimizer=optax.lbfgs(), steps=300, l2=0.5)
+    fitted = basis.Params(*jax.tree.leaves(result.params))
+    assert np.abs(basis.flatten(basis.gradient(fitted, X, y, l2=0.5))).max() < 0.01
+    assert_allclose(result.costs[-1], oracles.cost(fitted, X, y, 0.5), rtol=1e-5)
+
+
+def test_a_fit_goes_on_from_its_state():
+    params, X, y, _ = random_problem(0)
+    options = {"optimizer": optax.adam, "learning_rate": 0.05}
+    whole = basis.fit(params, X, y, steps=20, **options)
+    half = basis.fit(params, X, y, steps=10, opt_state=optax.adam(1).init(params), **options)
+    rest = basis.fit(half.params, X, y, steps=10, opt_state=half.opt_state, **options)
+    assert_same(rest.params, whole.params, 1e-6)
+
+
+def test_batches_estimate_the_whole_cost_without_bias():
+    params, X, y, weights = random_problem(0)
+    options = {"l2": 0.5, "sample_weight": weights, "learning_rate": 0.0, "batch_size": 10}
+    costs = basis.fit(params, X, y, optimizer=SGD, steps=4, **options).costs
+    expected = [oracles.cost(params, X[i::4], y[i::4], 0.5, 4 * weights[i::4]) for i in range(4)]
+    assert_allclose(costs, expected, rtol=1e-5)
+    assert_allclose(np.mean(costs), oracles.cost(params, X, y, 0.5, weights), rtol=1e-5)
+
+
+def test_new_values_compile_nothing_and_a_huge_step_diverges(monkeypatch):
+    params, X, y, _ = random_problem(0)
+    options = {"optimizer": optax.sgd, "steps": 30}
+    result = basis.fit(params, X, y, learning_rate=0.01, l2=0.0, **options)
+    assert_same(result.params, oracles.textbook_descent(params, X, y, 30), 1e-4)
+    monkeypatch.delattr(_network, "backpropagate")  # so that tracing again would fail
+    for l2 in (0.0, 1.0):
+        assert (
+            basis.fit(params, X, y, learning_rate=1e8, l2=l2, **options).status == Status.DIVERGED
+        )
+
+
+def test_vmap_over_seeds_and_step_sizes_equals_the_loop():
+    _, X, y, _ = random_problem(0)
+
+    @jax.jit
+    def train(seed, rate):
+        params = basis.init(jax.random.key(seed), 3, 5)
+        return basis.fit(params, X, y, optimizer=SGD, learning_rate=rate, steps=30).params
+
+    seeds, rates = np.arange(3), np.array([0.5, 1, 2])
+    looped = jax.tree.map(lambda *leaves: np.stack(leaves), *map(train, seeds, rates))
+    assert_same(jax.vmap(train)(seeds, rates), looped, 1e-5)
+
+
+def test_gradients_pass_through_a_fit(x64):
+    params, X, y, weights = random_problem(0)
+
+    @jax.jit
+    @jax.value_and_grad
+    def final_cost(shift):
+        options = {"l2": 0.5 + shift, "sample_weight": weights + 0.1 + shift}
+        return basis.cost(
+            basis.fit(params, X + shift, y, optimizer=SGD, steps=5, **options).params, X, y
+        )
+
+    difference = (final_cost(1e-6)[0] - final_cost(-1e-6)[0]) / 2e-6
+    assert_allclose(final_cost(0.0)[1], difference, rtol=1e-6)
+
+
+@pytest.mark.parametrize("n_classes", [2, 4])
+def test_predictions_match_the_formula_also_once_exported(n_classes):
+    params, X, _, _ = random_problem(0, n_classes)
+    f = oracles.decisions(params, X)
+    expected = f, np.sign(f) if n_classes == 2 else f.argmax(1), oracles.probabilities(params, X)
+
+    @jax.jit
+    def answers(params, X):
+        functions = basis.decision_function, basis.predict, basis.predict_proba
+        return [function(params, X) for function in functions]
+
+    params, X = jax.tree.map(np.float32, (params, X))
+    restored = export.deserialize(export.export(answers)(params, X).serialize())
+    assert_same(restored.call(params, X), expected, 1e-5)
+
+
+def test_ties_go_to_the_lowest_class():
+    params, X, _, _ = random_problem(0, 4)
+    tied = basis.Params(np.array([0.0, 1, 1, 1]), 0 * params.w, params.c, params.V)
+    assert_array_equal(basis.predict(tied, X), 1)
+
+
+def spoilt(values, value):
+    values = np.array(values, float)
+    values.flat[4] = value
+    return values
+
+
+@pytest.mark.parametrize("function", [basis.cost, basis.gradient])
+@pytest.mark.parametrize(
+    ("name", "change", "cause"),
+    [
+        ("X", lambda X: spoilt(X, np.nan), "X contains NaN"),
+        ("X", lambda X: spoilt(X, -np.inf), "X contains infinity"),
+        ("X", lambda X: X[:0], "empty"),
+        ("X", lambda X: X[:, :2], "2 features, but 3"),
+        ("y", lambda y: y[1:], "Mismatched lengths"),
+        ("y", lambda y: (y + 1) // 2, r"-1 and \+1"),
+        ("sample_weight", lambda weights: -weights, "negative"),
+        ("l2", lambda l2: -l2, "l2"),
+        ("params", lambda p: basis.Params(p.b, p.w, p.c, spoilt(p.V, np.nan)), "params contains"),
+        ("params", lambda p: basis.Params(p.b, p.w, p.c, p.V.T), "shapes"),
+    ],
+)
+def test_mistakes_are_named(function, name, change, cause):
+    params, X, y, weights = random_problem(0)
+    weights[1] = 0  # The row that is spoilt: having no weight does not excuse it.
+    arguments = {"params": params, "X": X, "y": y, "sample_weight": weights, "l2": 0.5}
+    with pytest.raises(ValueError, match=cause):
+        function(**arguments | {name: change(arguments[name])})
+
+
+def test_bad_labels_under_a_trace_give_a_status_and_nan():
+    params, X, y, _ = random_problem(0, 4)
+    result = jax.jit(lambda y: basis.fit(params, X, y, optimizer=SGD, steps=2))(y + 1)
+    assert result.status == Status.INVALID_INPUT
+    assert np.isnan(result.params.V).all()
+
+
+def test_sharded_rows_give_one_devices_results():
+    params, X, y, weights = random_problem(0, 4, (44, 3, 5))
+    sharding = NamedSharding(jax.make_mesh((4,), ("rows",)), PartitionSpec("rows"))
+    shared = jax.device_put(X, sharding)
+    assert_allclose(
+        basis.predict_proba(params, shared), oracles.probabilities(params, X), atol=1e-5
+    )
+    options = {"optimizer": SGD, "steps": 9, "batch_size": 15, "sample_weight": weights}
+    assert_same(basis.fit(params, shared, y, **options), basis.fit(params, X, y, **options), 1e-4)
+
+
+def test_sharded_rows_are_never_gathered():
+    params, X, y, _ = random_problem(0, 4, (44, 3, 5))
+    mesh = jax.sharding.Mesh(np.array(jax.devices("cpu")), ("rows",))
+    X, y = jax.device_put((X, y), NamedSharding(mesh, PartitionSpec("rows")))
+    train = jax.jit(lambda X, y: basis.fit(params, X, y, optimizer=SGD, steps=9, batch_size=15))
+    program = train.lower(X, y).compile().as_text()
+    assert "all-reduce" in program
+    assert "all-gather" not in program

@@ -1,0 +1,133 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from numpy.testing import assert_allclose, assert_array_equal
+
+from jaxclf import basis
+from jaxclf.basis import _network
+from tests.basis import oracles
+from tests.basis.problems import random_problem
+
+SINE = (jnp.sin, jnp.cos)
+FUNCTIONS = {
+    "tanh": jnp.tanh,
+    "sigmoid": jax.nn.sigmoid,
+    "relu": jax.nn.relu,
+    "softplus": jax.nn.softplus,
+    SINE: jnp.sin,
+}
+
+
+@jax.jit
+@jax.grad
+def autodiff(params, X, y, l2, weights):
+    """The gradient of a cost that shares no code with the package."""
+    f = params.b + FUNCTIONS[params.activation](params.c + X @ params.V.T) @ params.w
+    if f.ndim == 1:
+        losses = jnp.logaddexp(0, -y * f)
+    else:
+        losses = jax.nn.logsumexp(f, axis=1) - f[jnp.arange(len(f)), y]
+    return weights @ losses + l2 / 2 * (jnp.sum(params.w**2) + jnp.sum(params.V**2))
+
+
+def assert_close(actual, expected, tolerance):
+    actual, expected = (
+        np.concatenate([leaf.ravel() for leaf in oracles.unpack(tree)])
+        for tree in (actual, expected)
+    )
+    assert np.isfinite(actual).all()
+    assert_allclose(actual, expected, rtol=0, atol=tolerance * max(np.abs(expected).max(), 1))
+
+
+@pytest.mark.parametrize(
+    ("activation", "n_classes", "shape"),
+    [
+        ("tanh", 2, (37, 3, 5)),
+        ("tanh", 4, (37, 3, 5)),
+        ("tanh", 2, (1, 1, 1)),
+        ("sigmoid", 3, (6, 600, 2)),
+        ("relu", 2, (9, 2, 30)),
+        ("softplus", 7, (4, 4, 4)),
+        (SINE, 3, (11, 1, 3)),
+    ],
+)
+@given(seed=st.integers(0, 2**32), scale=st.sampled_from([0.1, 1, 30]), l2=st.floats(0, 10))
+def test_the_hand_gradient_is_autodiffs(x64, activation, n_classes, shape, seed, scale, l2):
+    params, X, y, weights = random_problem(seed, n_classes, shape, activation, scale)
+    by_hand = basis.gradient(params, X, y, l2=l2, sample_weight=weights)
+    assert by_hand.activation == activation
+    assert_close(by_hand, autodiff(params, X, y, l2, weights), 1e-10)
+
+
+@pytest.mark.parametrize("n_classes", [2, 4])
+@given(seed=st.integers(0, 2**32))
+def test_float32_is_right_to_rounding(n_classes, seed):
+    params, X, y, weights = random_problem(seed, n_classes)
+    by_hand = basis.gradient(params, X, y, l2=0.5, sample_weight=weights)
+    value = basis.cost(params, X, y, l2=0.5, sample_weight=weights)
+    assert by_hand.V.dtype == value.dtype == np.float32
+    assert_allclose(value, oracles.cost(params, X, y, 0.5, weights), rtol=1e-5)
+    with jax.enable_x64(True):
+        assert_close(by_hand, autodiff(params, X, y, 0.5, weights), 1e-5)
+
+
+@pytest.mark.parametrize("n_classes", [2, 4])
+def test_margins_of_ten_thousand_stay_finite(n_classes):
+    params, X, y, weights = random_problem(0, n_classes)
+    params = basis.Params(params.b, 1e5 * params.w, params.c, params.V)
+    assert np.abs(oracles.decisions(params, X)).max() > 1e4
+    options = {"l2": 0.0, "sample_weight": weights}
+    value = basis.cost(params, X, y, **options)
+    assert_allclose(value, oracles.cost(params, X, y, 0, weights), rtol=1e-5)
+    with jax.enable_x64(True):
+        expected = autodiff(params, X, y, 0.0, weights)
+    assert_close(basis.gradient(params, X, y, **options), expected, 1e-5)
+
+
+def test_the_cost_is_not_wired_to_the_hand_gradient(monkeypatch):
+    monkeypatch.delattr(_network, "backpropagate")
+    params, X, y, weights = random_problem(1, 4)
+    traced = jax.grad(basis.cost)(params, X, y, l2=0.5, sample_weight=weights)
+    assert_close(traced, autodiff(params, X, y, 0.5, weights), 1e-5)
+
+
+def test_tiles_count_every_row_once(x64):
+    params, X, y, weights = random_problem(2, 3, (10_001, 3, 100))
+    options = {"l2": 0.5, "sample_weight": weights}
+    expected = oracles.cost(params, X, y, 0.5, weights)
+    assert_allclose(basis.cost(params, X, y, **options), expected, rtol=1e-12)
+    expected = autodiff(params, X, y, 0.5, weights)
+    assert_close(basis.gradient(params, X, y, **options), expected, 1e-10)
+    assert_allclose(basis.decision_function(params, X), oracles.decisions(params, X), atol=1e-10)
+
+
+@pytest.mark.parametrize("function", [basis.cost, basis.gradient, jax.grad(basis.cost)])
+def test_a_million_rows_never_hold_rows_times_units(function):
+    params = random_problem(0, shape=(1, 8, 200))[0]
+    X, y = jax.ShapeDtypeStruct((10**6, 8), np.float32), jax.ShapeDtypeStruct((10**6,), np.int32)
+    scratch = jax.jit(function).lower(params, X, y).compile().memory_analysis().temp_size_in_bytes
+    assert scratch < 4 * 10**6 * 200 / 10
+
+
+def test_a_row_of_weight_zero_may_overflow():
+    params, X, y, weights = random_problem(0, shape=(37, 3, 5), activation="relu")
+    params = basis.Params(params.b, 1e10 * params.w, params.c, params.V, "relu")
+    before = basis.cost(params, X, y, sample_weight=weights)
+    X[weights == 0] *= 1e30
+    assert basis.cost(params, X, y, sample_weight=weights) == before
+
+
+def test_the_flat_vector_has_the_textbooks_order():
+    params = basis.Params(
+        0.0, np.array([1.0, 2]), np.array([3.0, 4]), np.arange(5.0, 11).reshape(2, 3)
+    )
+    assert_array_equal(basis.flatten(params), np.arange(2 * (3 + 2) + 1))
+    many = random_problem(0, 4, activation="relu")[0]
+    restored = basis.unflatten(basis.flatten(many), like=many)
+    assert restored.activation == "relu"
+    assert_close(restored, many, 1e-7)
+    with pytest.raises(ValueError, match=r"shape \(11,\)"):
+        basis.unflatten(np.zeros(12), like=params)

@@ -1,0 +1,60 @@
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+from jaxclf.basis._data import weighted_rows
+from jaxclf.basis._scaling import measure
+from tests.basis import oracles
+from tests.basis.problems import classifier, quadrants
+
+
+def scaling_of(X, weights=None):
+    weights = np.ones(len(X)) if weights is None else weights
+    return measure(weighted_rows(X, np.zeros(len(X), int), weights))
+
+
+def test_ordinary_columns_get_their_weighted_mean_and_deviation():
+    rng = np.random.default_rng(0)
+    X, weights = rng.normal(3, [1, 50], (500, 2)), rng.exponential(size=500)
+    mean = np.average(X, axis=0, weights=weights)
+    centre, factor = scaling_of(X, weights)
+    assert_allclose(centre, mean)
+    assert_allclose(factor**-2, np.average((X - mean) ** 2, axis=0, weights=weights))
+
+
+def test_rare_and_constant_columns_do_not_blow_up():
+    X = np.full((10_000, 4), 0.3)
+    X[-1, 0] = 1e5  # beyond the sample
+    X[[7, -2], 1] = 0.31, 900
+    X[::2, 2] = 0.1 + 0.2
+    centre, factor = scaling_of(X)
+    largest = np.abs((X - centre) * factor).max(axis=0)
+    assert ((largest[:2] > 1) & (largest[:2] < 3)).all()
+    assert_array_equal(factor[2:], 0)
+
+
+@pytest.mark.parametrize(
+    ("scale", "offset"), [([1e6, 1e-3], 0), ([1e200, 1e-200], 0), (1, [1e8, -1e9])]
+)
+def test_units_and_offsets_do_not_matter(scale, offset):
+    (X, y), (queries, _) = quadrants(), quadrants(seed=1)
+    expected = classifier().fit(X, y).decision_function(queries)
+    model = classifier().fit(X * scale + offset, y)
+    moved = queries * scale + offset
+    assert_allclose(model.decision_function(moved), expected, atol=2e-3)
+    assert_allclose(oracles.decisions(model.params_, moved), expected, atol=2e-3)
+
+
+def test_a_column_that_never_varied_is_ignored():
+    X, y = quadrants()
+    X[:, 1] = 7
+    assert_array_equal(classifier().fit(X, y).params_.V[:, 1], 0)
+
+
+def test_small_integers_do_not_wrap_and_the_rows_are_left_alone():
+    X, y = quadrants()
+    pixels = np.uint8(127 * X + 128)
+    as_floats = pixels.astype(np.float32)
+    expected = classifier().fit(as_floats, y).params_.V
+    assert_array_equal(classifier().fit(pixels, y).params_.V, expected)
+    assert_array_equal(as_floats, pixels)
