@@ -169,14 +169,24 @@ def _free_bytes() -> int:
     return memory.get("bytes_limit", 0) - memory.get("bytes_in_use", 0)
 
 
+def host_products(n_rows: int, n_features: int) -> bool:
+    """Whether data is so small that its float64 checks cost less than compiling them would."""
+    return _on_cpu() and n_rows <= 2048 and n_features <= 64
+
+
+def host_prediction(work: float) -> bool:
+    """Whether a prediction of so many multiplications costs less than preparing the device."""
+    return _on_cpu() and work < 3e6
+
+
 def padded_rows(n_rows: int) -> int:
     """The bucket for a problem: every padding row costs kernel values at every step."""
     return round_up(n_rows, 256) if 512 < n_rows <= 2048 else bucket(n_rows, smallest=64)
 
 
-def workers() -> int:
+def workers(n_rows: int) -> int:
     """Threads that solve batches of problems: one problem keeps only one core busy."""
-    if not _on_cpu():
+    if not _on_cpu() or n_rows < 400:
         return 1
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 

@@ -28,7 +28,7 @@ from jaxclf.estimators._base import (
     require_two_classes,
 )
 from jaxclf.svc._gamma import scale_gamma
-from jaxclf.svc._host import AnyKernel
+from jaxclf.svc._host_kernels import AnyKernel
 from jaxclf.svc._one_vs_one import Fit, Machine, Trainer, normals, spread
 from jaxclf.svc._predictor import Predictor, class_scores, pair_values
 from jaxclf.svc._rounds import Stopping

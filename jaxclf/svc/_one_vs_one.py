@@ -19,7 +19,8 @@ from jaxclf._types import Rows
 from jaxclf.kernels import Kernel, Linear
 from jaxclf.svc import _batches
 from jaxclf.svc._batches import Task
-from jaxclf.svc._host import AnyKernel, HostSource, on_device
+from jaxclf.svc._host_kernels import AnyKernel, is_narrow
+from jaxclf.svc._host_source import HostSource
 from jaxclf.svc._rounds import Solution, Stopping
 from jaxclf.svc._sources import DeviceSource, Limits, Source
 
@@ -65,7 +66,7 @@ class Trainer:
         if not used.all() and not isinstance(kernel, str):
             # Unused rows are masked, but a wild one would still spoil the frame of the others.
             X = X[np.where(used, np.arange(len(used)), used.argmax())]
-        if isinstance(kernel, Kernel) and on_device(X, kernel):
+        if isinstance(kernel, Kernel) and is_narrow(X):
             self._source = DeviceSource(dense(X), kernel, limits, mesh_for(device))
             self._origin = self._source.frame.origin
         else:

@@ -22,7 +22,7 @@ from jaxclf._tuning import svc as tuning
 from jaxclf._types import Rows
 from jaxclf.kernels import Kernel, Linear
 from jaxclf.svc._frames import DirectRBF, Frame, framed
-from jaxclf.svc._host import AnyKernel, kernel_values, on_device
+from jaxclf.svc._host_kernels import AnyKernel, is_narrow, kernel_values
 from jaxclf.svc._one_vs_one import Machine, by_opponent, class_slices, normals
 from jaxclf.svc._operators import Computed
 
@@ -69,7 +69,7 @@ class _Expansion(NamedTuple):
 
 class Predictor:
     def __init__(self, machine: Machine, kernel: AnyKernel, mesh: Mesh | None):
-        self._machine, self._kernel = machine, kernel
+        self._machine, self._kernel, self._mesh = machine, kernel, mesh
         n_classes = len(machine.n_support)
         self._pairs = np.zeros((n_classes, n_classes), np.int32)
         self._pairs[np.triu_indices(n_classes, 1)] = np.arange(len(machine.intercepts))
@@ -77,10 +77,13 @@ class Predictor:
         self._batch = tuning.query_batch(n_classes)
         self._coefficients = by_opponent(machine)
         self._normals = normals(machine).T.copy() if isinstance(kernel, Linear) else None
-        self._expansion = None
-        tiled = self._normals is None and len(machine.support) > 0
-        if tiled and isinstance(kernel, Kernel) and on_device(machine.vectors, kernel):
-            self._expansion = self._expand(kernel, mesh)
+        self._can_tile = (
+            isinstance(kernel, Kernel)
+            and self._normals is None
+            and len(machine.support) > 0
+            and is_narrow(machine.vectors)
+        )
+        self._vectors = dense(machine.vectors) if self._can_tile else machine.vectors
 
     def summarise(self, X: Rows, summary: Summary) -> np.ndarray:
         """A summary of the float64 decision values."""
@@ -93,13 +96,8 @@ class Predictor:
 
     def winners(self, X: Rows) -> np.ndarray:
         """The same as summarising by `winner`, in float32 wherever that cannot change a vote."""
-        work = float(X.shape[0]) * len(self._machine.support)
-        work *= X.shape[-1] + tuning.FEATURES_PER_EXPONENTIAL
-        if (
-            self._expansion is None
-            or isinstance(self._expansion.frame.kernel, DirectRBF)
-            or work < tuning.FLOAT32_PREDICTION_WORK
-        ):
+        worthwhile = self._can_tile and self._work(X) >= tuning.FLOAT32_PREDICTION_WORK
+        if not worthwhile or isinstance(self._expansion.frame.kernel, DirectRBF):
             return self.summarise(X, winner)
         result, sound = self._stream(X, winner, np.dtype(np.float32))
         if not sound.all():
@@ -107,8 +105,12 @@ class Predictor:
             result[doubtful] = self.summarise(X[doubtful], winner)
         return result
 
+    def _work(self, X: Rows) -> float:
+        values = float(X.shape[0]) * len(self._machine.support)
+        return values * (X.shape[1] + tuning.FEATURES_PER_EXPONENTIAL)
+
     def _stream(self, X: Rows, summary: Summary, dtype: np.dtype) -> tuple[np.ndarray, np.ndarray]:
-        if self._expansion is None:
+        if not self._can_tile or tuning.host_prediction(self._work(X)):
             size = min(self._batch, max(tuning.HOST_TILE // (len(self._coefficients) + 1), 1))
             size = self._batch if self._normals is not None else size
             with np.errstate(over="ignore", invalid="ignore"):
@@ -127,12 +129,15 @@ class Predictor:
         if isinstance(self._kernel, str) or not len(machine.support):
             values = X[:, machine.support]
         else:
-            values = kernel_values(self._kernel, X, machine.vectors)
+            values = kernel_values(self._kernel, X, self._vectors)
         sums = np.stack([values[:, c] @ self._coefficients[c] for c in class_slices(machine)], 1)
         return sums + sums.transpose(0, 2, 1) + machine.intercepts[self._pairs]
 
-    def _expand(self, kernel: Kernel, mesh: Mesh | None) -> _Expansion:
-        machine, n_shards = self._machine, mesh.size if mesh else 1
+    @functools.cached_property
+    def _expansion(self) -> _Expansion:
+        assert isinstance(self._kernel, Kernel)
+        machine, kernel, mesh = self._machine, self._kernel, self._mesh
+        n_shards = mesh.size if mesh else 1
         size = tuning.vector_tile(len(machine.support), len(machine.n_support))
         spans = [
             (owner, start, min(start + size, part.stop))
@@ -147,7 +152,7 @@ class Predictor:
         slots = start[:, None] + np.arange(size)
         real = slots < stop[:, None]
         slots %= len(machine.support)
-        frame, points = framed(dense(machine.vectors)[slots.ravel()], kernel, mesh)
+        frame, points = framed(self._vectors[slots.ravel()], kernel, mesh)
         coefficients = np.where(real[..., None], self._coefficients[slots], 0)
         tiles = _Tiles(points.X, points.norms, *place_rows((coefficients, owner), mesh))
         masses = np.stack([np.abs(self._coefficients[c]).sum(0) for c in class_slices(machine)])

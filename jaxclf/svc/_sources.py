@@ -19,7 +19,7 @@ from jaxclf._tiling import pad_rows, power_of_two, round_up
 from jaxclf._tuning import svc as tuning
 from jaxclf._tuning.svc import Plan
 from jaxclf.kernels import Kernel, Linear
-from jaxclf.svc import _working_set
+from jaxclf.svc import _host_kernels, _working_set
 from jaxclf.svc._frames import DirectRBF, framed, repeat_rows
 from jaxclf.svc._operators import Computed, Operator, Stored, sum_chunks
 from jaxclf.svc._qp import Problem
@@ -62,7 +62,7 @@ class DeviceSource:
             self.error_scale = self.frame.kernel.error_scale(norms, norms.max())
         self.fits_float32 = not isinstance(self.frame.kernel, DirectRBF)
         self.n_rows, self.masks_rows = len(X), mesh is not None
-        self.workers = 1 if mesh else tuning.workers()
+        self.workers = 1 if mesh else tuning.workers(len(X))
         self._limits = limits
         linear = isinstance(kernel, Linear)
         self._width = 1 if linear else X.shape[1]
@@ -89,6 +89,10 @@ class DeviceSource:
         return lambda *arguments: jax.device_get(_advance(*operators, *arguments, plan))
 
     def products(self, rows: np.ndarray, wanted: np.ndarray, beta: np.ndarray) -> np.ndarray:
+        if not self.masks_rows and tuning.host_products(*self._points.X.shape):
+            X = np.asarray(self._points.X)
+            values = functools.partial(_host_kernels.kernel_values, self.frame.kernel)
+            return _host_kernels.products(lambda a, b: values(X[a], X[b]), rows, wanted, beta)
         plan = tuning.plan(rows.shape[1], self._width)
         tile = min(
             rows.shape[1],
@@ -99,9 +103,9 @@ class DeviceSource:
         each = np.arange(len(rows))[:, None]
         weights = np.where(np.arange(support.shape[1]) < n_columns[:, None], beta[each, support], 0)
         batch = (rows[each, order], n_targets, rows[each, support], n_columns, weights)
-        values = np.asarray(_products(self._points, batch, tile, plan.lockstep))
+        found = np.asarray(_products(self._points, batch, tile, plan.lockstep))
         result = np.zeros_like(beta)
-        result[wanted] = values[np.arange(order.shape[1]) < n_targets[:, None]]
+        result[wanted] = found[np.arange(order.shape[1]) < n_targets[:, None]]
         return result
 
 

@@ -14,7 +14,8 @@ def test_several_devices_give_the_same_model(n_devices):
     devices = jax.devices("cpu")[:n_devices]
     one, many = (SVC(tol=1e-5, device=device).fit(X, y) for device in (None, devices))
     assert_converged(many, gram(X, X, gamma=many._gamma), y)
-    assert_allclose(many.decision_function(X), one.decision_function(X), atol=1e-4)
+    queries = overlapping(2500, seed=1)[0]
+    assert_allclose(many.decision_function(queries), one.decision_function(queries), atol=1e-4)
 
 
 def test_sharded_rows_are_never_gathered():

@@ -144,7 +144,8 @@ def test_clusters_that_centring_cannot_bring_together():
     model = SVC(gamma=1, tol=1e-6).fit(X, y)
     assert_converged(model, K, y)
     expected = K[:, model.support_] @ model.dual_coef_[0] + model.intercept_
-    assert_allclose(model.decision_function(X), expected, atol=1e-9)
+    for copies in 1, 100:  # few queries stay on the host
+        assert_allclose(model.decision_function(np.tile(X, (copies, 1)))[:40], expected, atol=1e-9)
 
 
 def test_tied_votes():

@@ -1,0 +1,81 @@
+"""Kernel values on the host: of wide sparse rows, a caller's function, or very few points."""
+
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import numpy as np
+from scipy import sparse
+from scipy.spatial.distance import cdist
+
+from jaxclf._tiling import dense
+from jaxclf._tuning import svc as tuning
+from jaxclf._types import Rows
+from jaxclf.kernels import RBF, Kernel
+
+AnyKernel: TypeAlias = Kernel | Callable[[Any, Any], Any] | str
+"""One of ours, a caller's function of two sets of rows, or "precomputed"."""
+
+Entries: TypeAlias = Callable[[np.ndarray, np.ndarray], np.ndarray]
+"""K[rows, columns]."""
+
+
+def is_narrow(X: Rows) -> bool:
+    """Whether rows are dense, or worth making so."""
+    cells = X.shape[0] * X.shape[1]
+    return not sparse.issparse(X) or cells <= tuning.DENSE_CELLS_PER_VALUE * (X.nnz + X.shape[0])
+
+
+@np.errstate(over="ignore", invalid="ignore")  # callers find and report it
+def kernel_values(kernel: Kernel | Callable[[Any, Any], Any], A: Rows, B: Rows) -> np.ndarray:
+    """The float64 matrix of A's rows against B's."""
+    if not isinstance(kernel, Kernel):
+        return _checked(kernel(A, B), (A.shape[0], B.shape[0]))
+    if sparse.issparse(B):
+        A, B = (sparse.csr_array(rows, dtype=np.float64) for rows in (A, B))
+        products = (_weighted(A, kernel) @ B.T).toarray()
+        norms = sparse_norms(A, kernel)[:, None], sparse_norms(B, kernel)
+        return kernel.from_products(products, *norms)
+    A, B = (np.asarray(dense(rows), np.float64) for rows in (A, B))
+    gamma = np.asarray(1.0 if kernel.gamma is None else kernel.gamma, np.float64)
+    if isinstance(kernel, RBF):
+        if gamma.ndim:
+            return np.exp(-cdist(A, B, "sqeuclidean", w=gamma))
+        return np.exp(-gamma * cdist(A, B, "sqeuclidean"))
+    return kernel.from_products((A * gamma) @ B.T, None, None)
+
+
+def sparse_norms(X: Rows, kernel: Kernel) -> np.ndarray:
+    return _weighted(X, kernel).multiply(X).sum(1)
+
+
+def tiles(rows: np.ndarray, n_columns: int) -> list[np.ndarray]:
+    return np.array_split(rows, min(len(rows) * n_columns // tuning.HOST_TILE + 1, len(rows)))
+
+
+def products(
+    entries: Entries, rows: np.ndarray, wanted: np.ndarray, beta: np.ndarray
+) -> np.ndarray:
+    """A source's ``products``, from its entries."""
+    result = np.zeros_like(beta)
+    for p in np.flatnonzero(wanted.any(1)):
+        support = np.flatnonzero(beta[p])
+        for tile in tiles(np.flatnonzero(wanted[p]), len(support)) if len(support) else ():
+            result[p, tile] = entries(rows[p, tile], rows[p, support]) @ beta[p, support]
+    return result
+
+
+def _weighted(X: Rows, kernel: Kernel) -> Rows:
+    gamma = np.broadcast_to(np.asarray(kernel.gamma, np.float64), X.shape[1])
+    return sparse.csr_array((X.data * gamma[X.indices], X.indices, X.indptr), shape=X.shape)
+
+
+def _checked(returned: Any, shape: tuple[int, int]) -> np.ndarray:
+    values = np.asarray(dense(returned), dtype=np.float64)
+    if values.shape != shape:
+        raise ValueError(
+            f"The kernel function must return shape {shape} for {shape[0]} rows against "
+            f"{shape[1]}; it returned {values.shape}."
+        )
+    if not np.isfinite(values).all():
+        raise ValueError("The kernel function returned NaN or infinity.")
+    return values

@@ -1,0 +1,74 @@
+"""The source for kernels that only the host can compute."""
+
+from typing import Any
+
+import numpy as np
+
+from jaxclf._tuning import svc as tuning
+from jaxclf._types import Rows
+from jaxclf.kernels import Kernel
+from jaxclf.svc._host_kernels import (
+    AnyKernel,
+    Entries,
+    kernel_values,
+    products,
+    sparse_norms,
+    tiles,
+)
+from jaxclf.svc._row_cache import RowCache, stepped
+from jaxclf.svc._sources import Limits
+from jaxclf.svc._working_set import Advance
+
+
+class HostSource:
+    """Feeds the same solver, through a row cache."""
+
+    fits_float32, masks_rows, row_width, workers = True, False, 1, 1
+
+    def __init__(self, X: Rows, kernel: AnyKernel, limits: Limits):
+        self._limits = limits
+        self.n_rows = n_rows = X.shape[0]
+        if isinstance(kernel, str):
+            self._entries = _lookup(_symmetric(X))
+        elif 8 * n_rows**2 <= limits.cache_bytes:
+            self._entries = _lookup(kernel_values(kernel, X, X))
+        else:
+            self._entries = lambda rows, columns: kernel_values(kernel, X[rows], X[columns])
+        if isinstance(kernel, Kernel):
+            norms = sparse_norms(X, kernel)
+            self.error_scale = kernel.error_scale(norms, norms.max())
+        else:
+            rows = np.arange(n_rows)
+            sizes = [np.abs(self._entries(tile, rows)).max(1) for tile in tiles(rows, n_rows)]
+            self.error_scale = np.concatenate(sizes).astype(np.float64)
+
+    def solver(self, rows: np.ndarray, dtype: np.dtype, easy: bool) -> Advance:
+        share = self._limits.cache_bytes / len(rows)
+
+        def cache(own: np.ndarray) -> RowCache:
+            def block(rows: Any, columns: Any) -> np.ndarray:
+                return self._entries(own[np.asarray(rows)], own[np.asarray(columns)])
+
+            return RowCache(
+                block, lambda rows: self._entries(own[rows], own), len(own), share, dtype
+            )
+
+        return stepped(
+            [cache(own) for own in rows], tuning.stepped_plan(rows.shape[1], share, easy)
+        )
+
+    def products(self, rows: np.ndarray, wanted: np.ndarray, beta: np.ndarray) -> np.ndarray:
+        return products(self._entries, rows, wanted, beta)
+
+
+def _lookup(K: np.ndarray) -> Entries:
+    return lambda rows, columns: K[np.ix_(rows, columns)]
+
+
+def _symmetric(K: np.ndarray) -> np.ndarray:
+    """The dual sees only K's symmetric part. A probe saves the copy when that is K itself."""
+    probe = np.cos(np.arange(len(K)))
+    left, right = np.einsum("i,ij->j", probe, K), np.einsum("ij,j->i", K, probe)
+    if np.abs(left - right).max() <= 1e-12 * np.abs(right).max():
+        return K
+    return np.add(K, K.T, dtype=np.float64) / 2
