@@ -1,5 +1,6 @@
 """Cut rows into tiles, and round shapes to buckets so that compiled code is reused."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +11,8 @@ from jax import Array, lax
 
 from jaxclf._tuning import BUCKETS_PER_DOUBLING, COARSE_BUCKETS_UP_TO
 from jaxclf._types import Rows
+
+_ALIGNMENT = 64  # bytes
 
 
 def power_of_two(n: int) -> int:
@@ -27,6 +30,13 @@ def bucket(n: int, smallest: int = 1) -> int:
     if ceiling <= COARSE_BUCKETS_UP_TO:
         return ceiling
     return round_up(max(n, smallest), ceiling // (2 * BUCKETS_PER_DOUBLING))
+
+
+def aligned_empty(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+    """An uninitialised array that ``jax.device_put`` shares with a CPU, and does not copy."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    buffer = np.empty(size + _ALIGNMENT, np.uint8)
+    return buffer[-buffer.ctypes.data % _ALIGNMENT :][:size].view(dtype).reshape(shape)
 
 
 def dense(X: Rows) -> Rows:

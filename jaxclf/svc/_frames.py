@@ -3,7 +3,6 @@
 import dataclasses
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -11,6 +10,7 @@ from jax.sharding import Mesh
 
 from jaxclf._pytrees import pytree
 from jaxclf._sharding import place_rows
+from jaxclf._tiling import aligned_empty
 from jaxclf._tuning.svc import DIRECT_DIFFERENCE_NORM
 from jaxclf.kernels import RBF, Kernel, Linear
 from jaxclf.svc._operators import Computed
@@ -39,29 +39,27 @@ class Frame(NamedTuple):
     origin: np.ndarray
     stretch: np.ndarray
 
-    @jax.jit
     def place(self, X: Array) -> Computed:
         X = (X.astype(jnp.float64) - self.origin) * self.stretch
         return Computed(X, self.kernel.norms(X), self.kernel)
 
 
-def framed(X: np.ndarray, kernel: Kernel, mesh: Mesh | None = None) -> tuple[Frame, Computed]:
-    """A good frame for ``X``, and ``X`` in it, on the device in float64."""
+@np.errstate(over="ignore", invalid="ignore")  # overflow is reported later, as a status
+def framed(X: np.ndarray, kernel: Kernel, size: int, mesh: Mesh | None) -> tuple[Frame, Computed]:
+    """A good frame for ``X``, and ``X`` in it: on the device, in float64, padded to ``size``."""
     nowhere = np.zeros(X.shape[1])
     origin = X.mean(0, dtype=np.float64) if can_centre(kernel) else nowhere
     # With gamma inside the rows, they are of a size that float32 can hold.
     frame = Frame(_without_gamma(kernel), origin, np.sqrt(nowhere + kernel.gamma))
-    rows = place_rows(X, mesh)
-    points = frame.place(rows)
-    if isinstance(kernel, RBF) and not np.asarray(points.norms).max() <= DIRECT_DIFFERENCE_NORM:
-        frame = Frame(DirectRBF(kernel.gamma), nowhere, nowhere + 1)
-        points = frame.place(rows)
-    return frame, points
-
-
-def repeat_rows(X: np.ndarray, size: int) -> np.ndarray:
-    """Pad with rows of ``X`` itself: zeros could lie far from the data, and spoil its frame."""
-    return X[np.arange(size) % len(X)]
+    # The same as frame.place, but in one buffer and with nothing to compile.
+    rows = aligned_empty((size, X.shape[1]), np.float64)
+    rows[len(X) :] = 0
+    np.subtract(X, origin, out=rows[: len(X)])
+    rows *= frame.stretch
+    norms = np.einsum("ij,ij->i", rows, rows)
+    if isinstance(kernel, RBF) and not norms.max() <= DIRECT_DIFFERENCE_NORM:
+        frame, rows[: len(X)] = Frame(DirectRBF(kernel.gamma), nowhere, nowhere + 1), X
+    return frame, Computed(place_rows(rows, mesh), place_rows(norms, mesh), frame.kernel)
 
 
 def _without_gamma(kernel: Any) -> Kernel:

@@ -152,7 +152,7 @@ class Predictor:
         slots = start[:, None] + np.arange(size)
         real = slots < stop[:, None]
         slots %= len(machine.support)
-        frame, points = framed(self._vectors[slots.ravel()], kernel, mesh)
+        frame, points = framed(self._vectors[slots.ravel()], kernel, slots.size, mesh)
         coefficients = np.where(real[..., None], self._coefficients[slots], 0)
         tiles = _Tiles(points.X, points.norms, *place_rows((coefficients, owner), mesh))
         masses = np.stack([np.abs(self._coefficients[c]).sum(0) for c in class_slices(machine)])

@@ -20,7 +20,7 @@ from jaxclf._tuning import svc as tuning
 from jaxclf._tuning.svc import Plan
 from jaxclf.kernels import Kernel, Linear
 from jaxclf.svc import _host_kernels, _working_set
-from jaxclf.svc._frames import DirectRBF, framed, repeat_rows
+from jaxclf.svc._frames import DirectRBF, framed
 from jaxclf.svc._operators import Computed, Operator, Stored, sum_chunks
 from jaxclf.svc._qp import Problem
 from jaxclf.svc._row_cache import RowCache, stepped
@@ -56,7 +56,7 @@ class DeviceSource:
 
     def __init__(self, X: np.ndarray, kernel: Kernel, limits: Limits, mesh: Mesh | None):
         size = round_up(tuning.padded_rows(len(X)), mesh.size if mesh else 1)
-        self.frame, self._points = framed(repeat_rows(X, size), kernel, mesh)
+        self.frame, self._points = framed(X, kernel, size, mesh)
         norms = np.asarray(self._points.norms)
         with np.errstate(over="ignore"):  # reported later, as a status
             self.error_scale = self.frame.kernel.error_scale(norms, norms.max())
