@@ -6,13 +6,13 @@ import pytest
 
 import jaxclf
 
-# Small grids and few epochs: these tests are about what surrounds the models.
+# Defaults, but for a seed and a small grid: these tests are about what surrounds the models.
 QUICK = {
     "SVC": {},
     "SVCCV": {"Cs": [1.0, 10.0], "gammas": [0.1], "cv": 2},
     "KNeighborsClassifier": {},
-    "KNeighborsClassifierCV": {"max_neighbors": 3},
-    "BasisClassifier": {"n_hidden": 8, "random_state": 0},
+    "KNeighborsClassifierCV": {},
+    "BasisClassifier": {"random_state": 0},
 }
 
 

@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import polars as pl
 import pytest
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
 
@@ -122,6 +123,18 @@ def test_labels_that_jax_cannot_hold_come_back_in_numpy(blobs, classes):
     labels = estimator.predict(jnp.asarray(X))
     assert isinstance(labels, np.ndarray)
     assert_array_equal(labels, estimator.predict(X))
+
+
+@pytest.mark.parametrize("host_memory", [_arrays.HOST_MEMORY, ()], ids=["host", "accelerator"])
+def test_answers_go_to_the_devices_of_the_queries(fitted, blobs, monkeypatch, host_memory):
+    monkeypatch.setattr(_arrays, "HOST_MEMORY", host_memory)
+    devices = jax.devices("cpu")
+    by_column = NamedSharding(Mesh(devices[:2], "columns"), PartitionSpec(None, "columns"))
+    for place in devices[1], by_column:
+        queries = jax.device_put(blobs[0], place)
+        labels = fitted.predict(queries)
+        assert labels.devices() == queries.devices()
+        assert_array_equal(labels, fitted.predict(blobs[0]))
 
 
 class TestQueriesOnAnAccelerator:

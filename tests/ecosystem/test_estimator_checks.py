@@ -1,3 +1,4 @@
+import jax
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -13,7 +14,16 @@ WEIGHTS_AS_REPEATS = {
 }
 
 
-def test_passes_scikit_learns_checks(make):
+@pytest.fixture
+def quick_compilation():
+    """The checks use dozens of tiny shapes, which take far longer to optimise than to run."""
+    before = jax.config.values["jax_disable_most_optimizations"]
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", before)
+
+
+def test_passes_scikit_learns_checks(make, quick_compilation):
     results = check_estimator(
         make(), expected_failed_checks=WEIGHTS_AS_REPEATS, on_skip=None, on_fail=None
     )
