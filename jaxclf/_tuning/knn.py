@@ -36,7 +36,7 @@ def sizes() -> Sizes:
             query_tile=512,
             row_tile=1024,
             rescored_values=2**16,
-            candidate_bytes=10 * 2**20,
+            candidate_bytes=12 * 2**20,
             minima_bytes=18 * 2**20,
             kept_bytes=2**27,
             threads=min(os.cpu_count() or 1, 4),
@@ -79,9 +79,8 @@ BLOCK_VALUES = 2**21
 # Groups opened at first, as (factor on k, extra): enough that the bound nearly always decides.
 FIRST_WIDTH = (1.1, 3)
 FIRST_NARROW_WIDTH = (1.3, 8)
-FIRST_BOX_WIDTH = (1.0, 3)
-# Widths are powers of two up to here, so that a grid over k compiles few programs.
-COARSE_WIDTHS_UP_TO = 32
+# Widths are multiples of this, and of more as they grow, so that a grid over k compiles little.
+WIDTH_STEP = 8
 # Undecided queries are tried again with this many times more groups.
 WIDENING = 8
 # If an attempt decides less than this share of a batch, the other batches skip it.
@@ -93,12 +92,14 @@ GROUP_COST = 1.5
 LARGEST_GROUP = 64
 # Up to this many coordinates in all, rescoring every row is as quick as any shortlist.
 EXHAUSTIVE_VALUES = 2**11
+# Up to this many, it is too quick for a second, wider shortlist to repay its compilation.
+EXHAUSTIVE_RETRY_VALUES = 2**17
 # With fewer features or coordinates, the products are too small a share for bfloat16 to pay.
 NARROW_FROM_FEATURES = 32
 NARROW_FROM_VALUES = 2**19
 # Rows that the sketch's centre and scale are taken from.
 SKETCH_SAMPLE = 32
-# Features added to a tile of direct differences in one pass over it.
+# Features added to a tile of direct differences in one pass. XLA does not vectorise fewer.
 FEATURES_PER_PASS = 16
 # Up to this many features, sums over them are written out: XLA reduces a short axis slowly.
 UNROLLED_FEATURES = 8
@@ -107,18 +108,14 @@ SELECTION_FANOUT = 8
 
 # Boxes
 
-# For each number of features: the rows from which boxes beat scoring every row, and the leaves
-# that a query usually has to open.
-BOX_RULES = {
-    1: (2**13, 3),
-    2: (2**13, 4),
-    3: (2**14, 12),
-    4: (2**15, 28),
-    5: (2**17, 60),
-    6: (2**19, 124),
-}
-LEAF_ROWS = 16
-BOX_FANOUT = 16
+# For each number of features, the rows from which boxes beat scoring every row by a product.
+# Other metrics score rows more slowly, so the lowest of these applies to them.
+BOXES_FROM_ROWS = {1: 2**13, 2: 2**14, 3: 2**15, 4: 2**16, 5: 2**18, 6: 2**19}
+# The ball around k neighbours nearly always meets no more leaves than a cube of them whose side is
+# this many leaves longer than its own.
+BOX_OVERHANG = 1.3
+LEAF_ROWS = 8
+BOX_FANOUT = 8
 # A node is cut into this many slabs by one sort, across the widest spread of a sample of its rows.
 SLABS = 4
 SPREAD_SAMPLE = 32

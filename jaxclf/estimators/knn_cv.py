@@ -7,7 +7,7 @@ import numpy as np
 from sklearn.utils._param_validation import Interval
 
 from jaxclf.estimators._base import fitting
-from jaxclf.estimators.knn import NeighborsVote
+from jaxclf.estimators._neighbors import NeighborsVote
 from jaxclf.knn import Neighbors, _metrics, _vote
 
 

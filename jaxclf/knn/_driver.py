@@ -1,5 +1,6 @@
 """The host side of the search: buckets, batches in flight, and widening for undecided queries."""
 
+import contextlib
 import functools
 import math
 from collections.abc import Callable, Iterator
@@ -13,19 +14,19 @@ from scipy import sparse
 
 from jaxclf._devices import working_on
 from jaxclf._sharding import mesh_for, place_rows
-from jaxclf._tiling import bucket, pad_rows, round_up
+from jaxclf._tiling import bucket, dense, round_up
 from jaxclf._tuning import knn as tuning
 from jaxclf._types import Rows
 from jaxclf.knn import _host_distances, _search
 from jaxclf.knn._boxes import fit_boxes
 from jaxclf.knn._metrics import NAMES, NAN_DISTANCE, Metric, MetricLike, resolve
-from jaxclf.knn._plans import Plan, slots_for
+from jaxclf.knn._plans import Plan, boxes_pay, slots_for
 from jaxclf.knn._search import Index, Neighbors
 
 _attempt = jax.jit(_search.attempt, static_argnames=("plan", "dtype"))
 _in_order = jax.jit(_search.in_order)
 _fit_sketches = jax.jit(_search.fit_sketches, static_argnames="metric")
-_nearest_rows = jax.jit(_search.nearest_rows, static_argnames="slots")
+_nearest_columns = jax.jit(_search.nearest_columns, static_argnames="slots")
 
 # XLA's CPU client uses a NumPy buffer in place if it starts at a multiple of this many bytes.
 _ALIGNMENT = 64
@@ -84,7 +85,7 @@ class Searcher:
         found = Neighbors(np.empty((len(numbers), k)), np.empty((len(numbers), k), np.intp))
         is_decided = np.zeros(len(numbers), bool)
 
-        def answer(rung: _Rung, size: int, batch: np.ndarray) -> None:
+        def answer(rung: _Rung, size: int, batch: np.ndarray) -> np.ndarray:
             with working_on(self._device):
                 padded = np.pad(numbers[batch], (0, size - len(batch)), mode="edge")
                 best, decided = rung.attempt(queries[padded], np.int32(k))
@@ -93,15 +94,16 @@ class Searcher:
                 for whole, part in zip(found, best, strict=True):
                     whole[batch] = np.asarray(part)[: len(batch), :k]
                 is_decided[batch] = np.asarray(decided)[: len(batch)]
+            return is_decided[batch]
 
-        *rungs, last = self._ladder(k)
-        for rung in [*rungs, last]:
+        for rung in self._ladder(k):
             waiting = np.flatnonzero(~is_decided)
             size = _tile_size(len(waiting), rung.query_tile)
             batches = [waiting[start : start + size] for start in range(0, len(waiting), size)]
-            for batch in _in_flight(functools.partial(answer, rung, size), batches):
-                if rung is not last and is_decided[batch].mean() < tuning.GIVE_UP_BELOW:
-                    break
+            with _in_flight(functools.partial(answer, rung, size), batches) as finished:
+                for decided in finished:
+                    if decided.mean() < tuning.GIVE_UP_BELOW:
+                        break  # never on the last rung, which decides everything
         return found
 
     def _ladder(self, k: int) -> list[_Rung]:
@@ -110,20 +112,13 @@ class Searcher:
             return [
                 _Rung(functools.partial(self._attempt, plan), plan.query_tile) for plan in plans
             ]
-        tile = max(tuning.HOST_VALUES // max(self.rows.shape), 1)
-        return [_Rung(functools.partial(self._select, self._measure), tile)]
+        size = bucket(self.rows.shape[0], tuning.SMALLEST_ROW_BUCKET)
+        tile = min(max(tuning.HOST_VALUES // size, 1), tuning.sizes().query_tile)
+        return [_Rung(functools.partial(_select_measured, self._measure, size), tile)]
 
     def _attempt(self, plan: Plan, queries: Rows, k: np.int32) -> tuple[Neighbors, Any]:
-        queries = queries.toarray() if sparse.issparse(queries) else queries
-        queries = queries.astype(np.promote_types(queries.dtype, np.float32), copy=False)
+        queries = dense(queries).astype(np.promote_types(queries.dtype, np.float32), copy=False)
         return _attempt(self._index, queries, k, plan, np.dtype(np.float64))
-
-    def _select(
-        self, measure: _host_distances.Measure, queries: Rows, k: np.int32
-    ) -> tuple[Neighbors, Any]:
-        size = bucket(self.rows.shape[0], tuning.SMALLEST_ROW_BUCKET)
-        matrix = pad_rows(measure(queries).T, size, np.inf)
-        return _nearest_rows(matrix, k, slots_for(int(k), size)), np.ones(matrix.shape[1], bool)
 
     def _check(self, distances: np.ndarray) -> None:
         if distances.min() == -np.inf:
@@ -133,6 +128,15 @@ class Searcher:
                 f"{distances.shape[1]} neighbors per sample are required, but some rows of the "
                 "sparse precomputed matrix store fewer."
             )
+
+
+def _select_measured(
+    measure: _host_distances.Measure, size: int, queries: Rows, k: np.int32
+) -> tuple[Neighbors, Any]:
+    matrix = np.full((queries.shape[0], size), np.inf)
+    measured = measure(queries)
+    matrix[:, : measured.shape[1]] = measured
+    return _nearest_columns(matrix, k, slots_for(int(k), size)), np.ones(len(matrix), bool)
 
 
 def _traced_metric(metric: MetricLike, options: dict[str, Any], n_features: int) -> Metric | None:
@@ -158,18 +162,18 @@ def _is_wide(X: Rows) -> bool:
 
 def _prepare(X: Rows, metric: Metric, device: Any) -> tuple[Rows, Index]:
     """A copy of ``X``, and an index that shares its memory where it can."""
-    n_rows, n_features = X.shape
+    n_rows = X.shape[0]
     mesh = mesh_for(device)
     n_shards = 1 if mesh is None else mesh.size
     size = bucket(-(-n_rows // n_shards), tuning.SMALLEST_ROW_BUCKET)
     size = n_shards * round_up(size, min(size, tuning.sizes().row_tile))
-    rows = _host_distances.dense(X)
+    rows = dense(X)
 
-    boxes_from = tuning.BOX_RULES.get(n_features, (math.inf,))[0]
-    if tuning.sizes().boxes and mesh is None and metric.p is not None and n_rows >= boxes_from:
+    if mesh is None and boxes_pay(metric, X.shape):
         boxes = fit_boxes(rows, size)
         ordered = _padded_copy(rows.take(boxes.order[:n_rows], axis=0), size)
-        return X.copy(), jax.device_put(Index(ordered, np.int32(n_rows), None, boxes, *metric))
+        index = Index(place_rows(ordered, None), jnp.int32(n_rows), None, boxes, *metric)
+        return X.copy(), jax.device_put(index)
 
     padded = _padded_copy(rows, size)
     placed = place_rows(padded, mesh)
@@ -196,15 +200,15 @@ def _tile_size(n_queries: int, largest: int) -> int:
     return min(size, largest)
 
 
-def _in_flight(run: Callable[[Any], None], batches: list[Any]) -> Iterator[Any]:
-    """Run a few batches at a time, and yield each when it is done. Closing drops the rest."""
-    if len(batches) == 1:
-        run(batches[0])
+@contextlib.contextmanager
+def _in_flight(run: Callable[[Any], Any], batches: list[Any]) -> Iterator[Iterator[Any]]:
+    """The results of running a few batches at a time. Leaving early drops those not yet begun."""
+    if len(batches) <= 1:
+        yield map(run, batches)
         return
     pool = ThreadPoolExecutor(tuning.sizes().threads)
     try:
-        for batch, _ in zip(batches, pool.map(run, batches), strict=True):
-            yield batch
+        yield pool.map(run, batches)
     finally:
         pool.shutdown(cancel_futures=True)
 

@@ -11,6 +11,7 @@ import numpy as np
 from scipy import sparse
 from scipy.spatial.distance import cdist
 
+from jaxclf._tiling import dense
 from jaxclf._tuning.knn import HOST_VALUES
 from jaxclf._types import Rows
 from jaxclf.knn._metrics import Metric
@@ -21,10 +22,8 @@ Measure: TypeAlias = Callable[[Rows], np.ndarray]
 # A sum that cancels to less than this share of its terms is recomputed from differences.
 _CANCELLATION = 1 / 8
 _UNDERFLOW = 1e-280
-
-
-def dense(rows: Rows) -> np.ndarray:
-    return rows.toarray() if sparse.issparse(rows) else np.asarray(rows)
+# So is a cosine distance below this.
+_PARALLEL = 1e-3
 
 
 def precomputed(queries: Rows) -> np.ndarray:
@@ -41,7 +40,7 @@ def by_scipy(X: Rows, metric: Any, options: dict[str, Any]) -> Measure:
     step = max(HOST_VALUES // X.shape[1], 1)
 
     def measure(queries: Rows) -> np.ndarray:
-        points = dense(queries).astype(np.float64)
+        points = np.asarray(dense(queries), np.float64)
         tiles = (dense(X[i : i + step]).astype(np.float64) for i in range(0, X.shape[0], step))
         matrix = np.hstack([cdist(points, tile, metric, **options) for tile in tiles])
         return np.where(np.isnan(matrix), -np.inf, matrix)  # as `distances` marks them
@@ -50,25 +49,38 @@ def by_scipy(X: Rows, metric: Any, options: dict[str, Any]) -> Measure:
 
 
 def between_sparse_rows(X: Rows, metric: Metric) -> Measure:
-    prepare = _directions if metric.name == "cosine" else _as_float_csr
-    X = prepare(X)
+    if metric.p is None:
+        return _sparse_cosine(_directions(X))
+    X, p = _as_float_csr(X), metric.p
     columns = X.T.tocsr()
-    if metric.name == "cosine":
-        return lambda queries: np.clip(1 - (prepare(queries) @ columns).toarray(), 0, 2)
-    p = metric.p or 2
     row_sums = _power_sums(X, p)
 
     def measure(queries: Rows) -> np.ndarray:
         # Σ|x - q|^p is Σ|x|^p + Σ|q|^p, less a saving in the columns where both are stored.
-        queries = prepare(queries)
+        queries = _as_float_csr(queries)
         with np.errstate(all="ignore"):
             sums = _power_sums(queries, p)[:, None] + row_sums
             matrix = sums - _savings(queries, columns, p)
             sums *= _CANCELLATION
-            doubtful = np.nonzero(~(matrix > np.maximum(sums, _UNDERFLOW, out=sums)))
+            in_queries, in_rows = doubtful = np.nonzero(
+                ~(matrix > np.maximum(sums, _UNDERFLOW, out=sums))
+            )
             matrix **= 1 if metric.name == "sqeuclidean" else 1 / p
-            direct = _direct_distances(queries, X, *doubtful, p)
+            direct = _direct_distances(queries, X, in_queries, in_rows, p)
             matrix[doubtful] = direct**2 if metric.name == "sqeuclidean" else direct
+        return matrix
+
+    return measure
+
+
+def _sparse_cosine(X: Any) -> Measure:
+    columns = X.T.tocsr()
+
+    def measure(queries: Rows) -> np.ndarray:
+        queries = _directions(queries)
+        matrix = np.minimum(1 - (queries @ columns).toarray(), 2)
+        in_queries, in_rows = doubtful = np.nonzero(matrix < _PARALLEL)
+        matrix[doubtful] = _direct_distances(queries, X, in_queries, in_rows, 2) ** 2 / 2
         return matrix
 
     return measure

@@ -31,7 +31,7 @@ class Metric(NamedTuple):
     p: float | None = None
 
 
-def resolve(metric: MetricLike, p: float = 2) -> Metric:
+def resolve(metric: MetricLike, p: Any = 2) -> Metric:
     if callable(metric) or metric in ("cosine", "precomputed"):
         return Metric(metric)
     if metric not in NAMES:
@@ -44,10 +44,12 @@ def resolve(metric: MetricLike, p: float = 2) -> Metric:
     return Metric(next((name for name in POWERS if POWERS[name] == p), metric), float(p))
 
 
-def distances(metric: Metric, a: Array, b: Array, dtype: Any) -> Array:
-    """Distances in ``dtype`` between points along the last axis; the other axes broadcast."""
-    # The squares of a narrower dtype can neither overflow nor vanish.
-    rescale = dtype in (a.dtype, b.dtype)
+def distances(metric: Metric, a: Array, b: Array, dtype: Any, rescale: bool = True) -> Array:
+    """Distances in ``dtype`` between points along the last axis; the other axes broadcast.
+
+    Without ``rescale``, squares may overflow, or vanish unless the points are `clear_of_underflow`.
+    """
+    rescale &= dtype in (a.dtype, b.dtype)  # the squares of a narrower dtype can do neither
     a, b = a.astype(dtype), b.astype(dtype)
     if callable(metric.name):
         found = jnp.vectorize(metric.name, signature="(n),(n)->()")(a, b).astype(dtype)
@@ -59,6 +61,17 @@ def distances(metric: Metric, a: Array, b: Array, dtype: Any) -> Array:
     if metric.p == 2 and not rescale:
         return jnp.sqrt(_sum(jnp.square(a - b)))
     return norms(a - b, metric.p)
+
+
+def least_magnitudes(points: Array) -> Array:
+    """The smallest size of a nonzero coordinate of each point."""
+    return jnp.where(points == 0, jnp.inf, jnp.abs(points)).min(axis=-1)
+
+
+def clear_of_underflow(least_magnitude: Array, dtype: Any) -> Array:
+    """Whether every nonzero difference between such coordinates has a normal square."""
+    info = jnp.finfo(dtype)
+    return least_magnitude.astype(dtype) > math.sqrt(info.tiny) / info.eps
 
 
 def norms(vectors: Array, p: float) -> Array:

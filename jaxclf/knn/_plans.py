@@ -20,6 +20,8 @@ class Plan(NamedTuple):
     """Groups of rows that the filter passes on to be rescored."""
     group: int
     """Rows in a group."""
+    rescale: bool
+    """Whether rescoring guards squares against underflow, or leaves such queries undecided."""
     query_tile: int
     row_tile: int
     segment: int
@@ -34,6 +36,8 @@ def ladder(metric: Metric, shape: tuple[int, int], k: int, boxed: bool = False) 
     sizes = tuning.sizes()
     slots = slots_for(k, n_rows)
 
+    plans: list[Plan] = []
+
     def plan(kind: Filter, width: int, group: int) -> Plan:
         # Selection holds a few copies of the candidates, and of the runs or boxes they come from.
         n_values = width * (1 if kind == "none" else max(group, tuning.SELECTION_FANOUT))
@@ -45,12 +49,14 @@ def ladder(metric: Metric, shape: tuple[int, int], k: int, boxed: bool = False) 
         segment = max(-(-n_tiles // n_segments), -(-width * group // rows))
         at_once = _power_of_two_within(sizes.rescored_values / (width * group * n_features))
         groups = max(sizes.rescored_values // (group * n_features), 1)
-        return Plan(kind, slots, width, group, queries, rows, segment, (at_once, groups))
+        rescale = bool(plans) or metric.p != 2 or kind in ("boxes", "none")
+        return Plan(kind, slots, width, group, rescale, queries, rows, segment, (at_once, groups))
 
-    plans: list[Plan] = []
     filters: list[Filter] = ["boxes"] if boxed else _sketch_filters(metric, shape)
     width = _first_width(filters[0], k, n_features) if filters else n_rows
-    while n_rows * n_features > tuning.EXHAUSTIVE_VALUES:
+    while math.prod(shape) > (
+        tuning.EXHAUSTIVE_RETRY_VALUES if plans else tuning.EXHAUSTIVE_VALUES
+    ):
         group = tuning.LEAF_ROWS if boxed else min(_group_size(shape, width), row_tile(n_rows))
         if 2 * width * group > n_rows:
             break
@@ -61,6 +67,13 @@ def ladder(metric: Metric, shape: tuple[int, int], k: int, boxed: bool = False) 
 
 def slots_for(k: int, n_rows: int) -> int:
     return min(_bucket(int(tuning.FIRST_WIDTH[0] * k) + tuning.FIRST_WIDTH[1]), n_rows)
+
+
+def boxes_pay(metric: Metric, shape: tuple[int, ...]) -> bool:
+    limits = tuning.BOXES_FROM_ROWS
+    if not tuning.sizes().boxes or metric.p is None or shape[1] not in limits:
+        return False
+    return shape[0] >= (limits[shape[1]] if metric.p == 2 else min(limits.values()))
 
 
 def can_sketch(metric: Metric) -> bool:
@@ -94,9 +107,8 @@ def _sketch_filters(metric: Metric, shape: tuple[int, ...]) -> list[Filter]:
 
 def _first_width(kind: Filter, k: int, n_features: int) -> int:
     if kind == "boxes":
-        # Leaves that the ball of k rows meets, if it meets the usual number when it is small.
-        side = tuning.BOX_RULES[n_features][1] ** (1 / n_features)
-        return _bucket(math.ceil((side + (k / tuning.LEAF_ROWS) ** (1 / n_features)) ** n_features))
+        side = (k / tuning.LEAF_ROWS) ** (1 / n_features) + tuning.BOX_OVERHANG
+        return _bucket(int(side**n_features))
     factor, extra = tuning.FIRST_NARROW_WIDTH if kind == "bfloat16" else tuning.FIRST_WIDTH
     return _bucket(int(factor * k) + extra)
 
@@ -107,8 +119,7 @@ def _group_size(shape: tuple[int, int], width: int) -> int:
 
 
 def _bucket(width: int) -> int:
-    ceiling = power_of_two(max(width, 8))
-    return ceiling if ceiling <= tuning.COARSE_WIDTHS_UP_TO else round_up(width, ceiling // 16 * 2)
+    return round_up(width, max(tuning.WIDTH_STEP, power_of_two(width) // 8))
 
 
 def _power_of_two_within(limit: float) -> int:

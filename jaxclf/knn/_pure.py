@@ -21,7 +21,7 @@ from jaxclf.knn._search import (
     attempt,
     fit_sketches,
     in_order,
-    nearest_rows,
+    nearest_columns,
     plans_for,
 )
 
@@ -91,7 +91,7 @@ def predict_proba(
     """Each class's share of the vote, for labels ``0..n_classes-1``."""
     y, neighbors, strengths, faults = _consult(X, y, queries, k, metric, p, weights)
     votes = map_tiles(
-        lambda tile: _vote.tally(*tile, n_classes),
+        lambda tile: _vote.tally(tile[0], tile[1], n_classes),
         (y[neighbors.indices], strengths),
         max(tuning.BLOCK_VALUES // (k * n_classes), 1),
     )
@@ -130,8 +130,8 @@ def _search(X: Any, queries: Numeric, k: int, metric: Any, p: float) -> tuple[Ne
 
     if index.metric == "precomputed":
         faults["Precomputed distances must not be negative."] = (queries < 0).any()
-        best = nearest_rows(
-            lax.stop_gradient(queries).T, jnp.int32(k), slots_for(k, len(index.rows))
+        best = nearest_columns(
+            lax.stop_gradient(queries), jnp.int32(k), slots_for(k, len(index.rows))
         )
         indices = in_order(best).indices[:, :k]
         return Neighbors(jnp.take_along_axis(queries, indices, axis=1), indices), faults

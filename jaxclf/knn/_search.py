@@ -12,10 +12,7 @@ from jaxclf._tiling import map_tiles, pad_rows, round_up
 from jaxclf.knn import _boxes, _sketch
 from jaxclf.knn._metrics import Metric, MetricLike, distances
 from jaxclf.knn._plans import Plan, can_sketch, ladder
-from jaxclf.knn._select import members_of, smallest, take
-
-# The index in a slot that holds no neighbour. With an infinite distance, it sorts last.
-_NO_ROW = 2**31 - 1
+from jaxclf.knn._select import LAST_RANK, members_of, smallest, take
 
 
 @exportable
@@ -74,12 +71,13 @@ def attempt(
 
         positions = members_of(groups, plan.group)
         found = _rescore(metric, rows, queries, groups, plan, dtype)
-        found = jnp.where(positions < n_real, found, jnp.inf)
         indices = positions + first_index
         if boxes is not None:
-            indices = boxes.order.at[positions].get(mode="clip")
-        ranks = None if boxes is None else indices
-        best = nearest(found, jnp.where(positions < n_real, indices, _NO_ROW), k, plan.slots, ranks)
+            order = boxes.order.reshape(-1, plan.group).at[groups].get(mode="clip")
+            indices = order.swapaxes(1, 2).reshape(positions.shape)
+        found = jnp.where(positions < n_real, found, jnp.inf)
+        indices = jnp.where(positions < n_real, indices, LAST_RANK)
+        best = nearest(found, indices, k, plan.slots, None if boxes is None else indices)
         if plan.filter == "none":
             return best, jnp.ones(len(queries), bool)
         farthest = jnp.where(jnp.arange(plan.slots) < k, best.distances, 0).max(axis=1)
@@ -100,12 +98,13 @@ def nearest(
     is_filled = jnp.arange(slots)[:, None] < count
     return Neighbors(
         jnp.where(is_filled, take(found, positions), jnp.inf).T,
-        jnp.where(is_filled, take(indices, positions), _NO_ROW).T,
+        jnp.where(is_filled, take(indices, positions), LAST_RANK).T,
     )
 
 
-def nearest_rows(matrix: Array, k: Array, slots: int) -> Neighbors:
-    """`nearest` for a (rows, queries) matrix of distances."""
+def nearest_columns(matrix: Array, k: Array, slots: int) -> Neighbors:
+    """`nearest` for a (queries, rows) matrix of distances."""
+    matrix = matrix.T
     return nearest(matrix, lax.broadcasted_iota(jnp.int32, matrix.shape, 0), k, slots)
 
 
@@ -117,13 +116,15 @@ def _rescore(
     metric: Metric, rows: Array, queries: Array, groups: Array, plan: Plan, dtype: Any
 ) -> Array:
     """Direct distances, (candidates, queries), to the rows of each query's groups."""
-    grouped = rows.reshape(-1, plan.group, rows.shape[1])
     queries_at_once, groups_at_once = plan.rescored
 
     def for_queries(tile: tuple[Array, Array]) -> Array:
         def for_groups(some: Array) -> Array:
-            members = grouped.at[some.T].get(mode="clip")
-            return distances(metric, tile[0][:, None, None], members, dtype).swapaxes(0, 1)
+            # Reshaped outside the loop, the rows would be copied.
+            members = rows.reshape(-1, plan.group, rows.shape[1]).at[some.T].get(mode="clip")
+            return distances(metric, tile[0][:, None, None], members, dtype, plan.rescale).swapaxes(
+                0, 1
+            )
 
         found = map_tiles(for_groups, tile[1].T, groups_at_once)
         return found.swapaxes(0, 1).reshape(len(tile[0]), -1)

@@ -4,7 +4,7 @@
 threshold needs only passes that run across all the queries at once.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -13,6 +13,8 @@ from jaxclf._products import matmul
 from jaxclf._tiling import pad_rows, round_up
 from jaxclf._tuning.knn import SELECTION_FANOUT
 
+LAST_RANK = 2**31 - 2
+"""The rank of padding, which loses every tie."""
 _WORD_BITS = 32
 
 
@@ -30,14 +32,27 @@ def smallest(
 
     Ties go to the lower position, or to the lower of ``ranks``, which are distinct integers.
     """
-    fanout, n_columns = SELECTION_FANOUT, values.shape[1]
-    if ranks is not None or len(values) < 2 * fanout * slots:
-        return _by_threshold(values, slots, slots if count is None else count, ranks)
-    # The smallest values lie in the runs with the smallest minima.
-    runs = pad_rows(values, round_up(len(values), fanout), jnp.inf).reshape(-1, fanout, n_columns)
-    best = smallest(runs.min(axis=1), slots)
-    members = take(runs, best.positions[:, None]).reshape(-1, n_columns)
-    chosen = smallest(members, slots, count)
+    fanout = SELECTION_FANOUT
+    if len(values) < 2 * fanout * slots:
+        return _select(values, slots, slots if count is None else count, ranks)
+
+    def as_runs(array: Array, fill: float) -> Array:
+        return pad_rows(array, round_up(len(array), fanout), fill).reshape(
+            -1, fanout, array.shape[1]
+        )
+
+    # The smallest values lie in the runs whose first values, in the same order, come first.
+    runs = as_runs(values, jnp.inf)
+    minima, run_ranks = runs.min(axis=1), None
+    if ranks is not None:
+        ranks = as_runs(ranks, LAST_RANK)
+        run_ranks = jnp.where(runs == minima[:, None], ranks, LAST_RANK).min(axis=1)
+    best = smallest(minima, slots, ranks=run_ranks)
+
+    def members(array: Array) -> Array:
+        return take(array, best.positions[:, None]).reshape(-1, values.shape[1])
+
+    chosen = smallest(members(runs), slots, count, None if ranks is None else members(ranks))
     positions = take(best.positions, chosen.positions // fanout) * fanout
     return Selection(positions + chosen.positions % fanout, jnp.minimum(best.floor, chosen.floor))
 
@@ -53,22 +68,21 @@ def members_of(groups: Array, size: int) -> Array:
     return members.reshape(-1, groups.shape[1])
 
 
-def _by_threshold(values: Array, slots: int, count: Array | int, ranks: Array | None) -> Selection:
+def _select(values: Array, slots: int, count: Array | int, ranks: Array | None) -> Selection:
     size = round_up(len(values), _WORD_BITS)
     values = pad_rows(values, size, jnp.inf)
-    if ranks is None:
-        ranks = lax.broadcasted_iota(jnp.int32, values.shape, 0)
-        last = jnp.full(values.shape[1], size, jnp.int32)
-    else:
-        last = ranks.max(axis=0) + 1
-        ranks = jnp.concatenate([ranks, jnp.tile(last, (size - len(ranks), 1))])
+    last = size if ranks is None else LAST_RANK
+    ranks = (
+        jnp.arange(size, dtype=jnp.int32)[:, None] if ranks is None else pad_rows(ranks, size, last)
+    )
     keys = _ordered_integers(values)
-    # Each of `slots` runs has a key at or below its minimum, which narrows the search.
-    minima = keys[: size // slots * slots].reshape(-1, slots, keys.shape[1]).min(axis=0)
-    cut, is_clean = _threshold(keys, count, keys.min(axis=0), minima.max(axis=0))
+    # Every one of `slots` disjoint sets has a key at or below the largest of their minima.
+    high = keys[: size // slots * slots].reshape(-1, slots, keys.shape[1]).min(0).max(0)
+    cut, is_clean = _threshold(keys, count, keys.min(axis=0), high)
+    # Where a tie straddles the cut, a second search settles it by rank.
     tie_keys = jnp.where(keys < cut, -1, jnp.where(keys == cut, ranks, last + 1))
-    tie_cut, _ = _threshold(tie_keys, count, jnp.where(is_clean, last, 0), last)
-    chosen = tie_keys <= tie_cut
+    end = jnp.full(cut.shape, last, jnp.int32)
+    chosen = tie_keys <= _threshold(tie_keys, count, jnp.where(is_clean, end, 0), end)[0]
     return Selection(_positions_of(chosen, slots), jnp.where(chosen, jnp.inf, values).min(axis=0))
 
 
@@ -83,15 +97,17 @@ def _threshold(keys: Array, count: Array | int, low: Array, high: Array) -> tupl
     Where a tie prevents it, the cut is the tied key.
     """
 
-    def halve(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        low, high, _ = state
+    def halve(state: Any) -> Any:
+        low, trial, high, _ = state
+        below = _count(keys <= trial)
+        low = jnp.where(below < count, trial + 1, jnp.where(below == count, trial, low))
+        high = jnp.where(below < count, high, trial)
         middle = (low & high) + ((low ^ high) >> 1)  # their sum could overflow
-        below = _count(keys <= middle)
-        low = jnp.where(below < count, middle + 1, jnp.where(below == count, middle, low))
-        return jnp.minimum(low, high), jnp.where(below < count, high, middle), below == count
+        return low, middle, high, below == count
 
-    start = (low, high, jnp.zeros(low.shape, bool))
-    _, cut, is_clean = lax.while_loop(lambda state: (state[0] < state[1]).any(), halve, start)
+    # The first trial is `high` itself, which bisection would be slowest to reach.
+    start = (low, high, high, jnp.zeros(low.shape, bool))
+    *_, cut, is_clean = lax.while_loop(lambda state: (state[0] < state[2]).any(), halve, start)
     return cut, is_clean
 
 

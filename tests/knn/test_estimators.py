@@ -1,0 +1,159 @@
+"""Votes, labels, refusals, and choosing k."""
+
+import pickle
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from sklearn import neighbors
+from sklearn.datasets import load_svmlight_files
+from sklearn.exceptions import NotFittedError
+
+from jaxclf import KNeighborsClassifier, KNeighborsClassifierCV
+from jaxclf.estimators import _arrays
+from jaxclf.knn import _driver
+from tests.knn import oracles
+from tests.knn.problems import draw, fitted, labelled
+
+
+def triangular(distances):
+    return distances[:, -1:] + 0.1 - distances
+
+
+@pytest.mark.parametrize("weights", ["uniform", "distance", triangular])
+@pytest.mark.parametrize("n_columns", [1, 2])
+def test_agrees_with_scikit_learn(weights, n_columns):
+    X, y, queries = labelled()
+    names = np.array(["d", "b", "a", "c"])
+    y = names[y] if n_columns == 1 else np.stack([10 * y, y % 2], axis=1)
+    ours = KNeighborsClassifier(4, weights=weights).fit(X, y)
+    theirs = neighbors.KNeighborsClassifier(4, weights=weights).fit(X, y)
+    for points in (queries, None):
+        assert_array_equal(ours.predict(points), theirs.predict(points))
+        shares = [np.hstack(model.predict_proba(points)) for model in (ours, theirs)]
+        assert_allclose(*shares, atol=1e-12)
+        for mode in ("connectivity", "distance"):
+            graphs = [model.kneighbors_graph(points, 3, mode) for model in (ours, theirs)]
+            assert type(graphs[0]) is type(graphs[1])
+            assert_allclose(*(graph.toarray() for graph in graphs))
+    assert ours.effective_metric_ == theirs.effective_metric_
+
+
+@pytest.mark.parametrize("tie_break", ["lowest", "nearest"])
+@pytest.mark.parametrize("class_weight", [None, {0: 2, 3: 0.5}, "balanced"])
+def test_class_weights_and_ties(tie_break, class_weight):
+    X, y, queries = labelled()
+    factors = len(y) / 4 / np.bincount(y) if class_weight == "balanced" else np.ones(4)
+    if isinstance(class_weight, dict):
+        factors[list(class_weight)] = list(class_weight.values())
+    _, indices = oracles.nearest(oracles.distances(X, queries), 4)
+    model = KNeighborsClassifier(4, class_weight=class_weight, tie_break=tie_break).fit(X, y)
+    expected = [oracles.vote(labels, factors[labels], tie_break) for labels in y[indices]]
+    assert_array_equal(model.predict(queries), expected)
+
+
+def test_only_exact_matches_vote_by_distance():
+    X, y, _ = labelled()
+    X[1], y[:2] = X[0], [0, 3]
+    shares = KNeighborsClassifier(weights="distance").fit(X, y).predict_proba(X[:32])
+    assert_array_equal(shares[0], [0.5, 0, 0, 0.5])
+    assert_array_equal(shares[2:], np.eye(4)[y[2:32]])
+
+
+def test_one_class_is_enough():
+    X, _, queries = labelled()
+    assert set(KNeighborsClassifier().fit(X, ["only"] * len(X)).predict(queries)) == {"only"}
+
+
+def test_the_model_owns_its_rows_and_survives_pickling():
+    X, queries = draw()
+    model, matrix = fitted(X), oracles.distances(X, queries)
+    X[:] = 0
+    for copy in (model, pickle.loads(pickle.dumps(model))):
+        oracles.assert_nearest(copy.kneighbors(queries), matrix)
+
+
+def test_queries_on_the_device_stay_there(monkeypatch):
+    monkeypatch.setattr(_arrays, "HOST_MEMORY", ())
+    X, queries = draw("small integers")
+    model, seen, attempt = fitted(X), [], _driver._attempt
+    monkeypatch.setattr(_driver, "_attempt", lambda *a: seen.append(a[1]) or attempt(*a))
+    found = model.kneighbors(jnp.asarray(queries, "float32"))
+    oracles.assert_nearest(found, oracles.distances(X, queries), rtol=1e-6)
+    assert all(isinstance(array, jax.Array) for array in [*seen, *found])
+
+
+def test_nearby_shapes_and_k_compile_nothing():
+    fitted(draw()[0]).predict(draw()[1])
+    before = _driver._attempt._cache_size()
+    for n_rows, n_queries, k in [(520, 17, 1), (777, 25, 3), (1024, 32, 5)]:
+        X, queries = draw(n_rows=n_rows)
+        fitted(X, k).predict(queries[:n_queries])
+    assert _driver._attempt._cache_size() == before
+
+
+@pytest.mark.parametrize(
+    ("parameters", "queries", "message"),
+    [
+        ({"k": 51}, np.zeros((32, 3)), "n_neighbors <= n_samples_fit"),
+        ({"k": 50}, None, "n_neighbors < n_samples_fit"),
+        ({}, [[0, np.nan, 0]], "NaN"),
+        ({}, [[0, np.inf, 0]], "infinity"),
+        ({}, np.zeros((0, 3)), "0 sample"),
+        ({}, np.zeros((1, 2)), "2 features"),
+        ({"weights": np.zeros_like}, None, "zero weights"),
+        ({"weights": np.negative}, None, "negative"),
+        ({"weights": np.sum}, None, "shape"),
+        ({"class_weight": {0: 0}, "k": 1}, None, "class_weight"),
+        ({"metric": "seuclidean"}, None, "'V' in metric_params"),
+        ({"metric_params": {"q": 1}}, None, "takes no metric_params"),
+        ({"p": None}, None, "p above 0"),
+    ],
+)
+def test_refusals(parameters, queries, message):
+    with pytest.raises(ValueError, match=message):
+        fitted(labelled()[0], **parameters).predict(queries)
+
+
+def test_a_refused_fit_leaves_nothing():
+    model = KNeighborsClassifier(metric="precomputed")
+    with pytest.raises(ValueError, match="square"):
+        model.fit(np.ones((4, 3)), [0, 1, 0, 1])
+    with pytest.raises(NotFittedError):
+        model.kneighbors()
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"tie_break": "nearest"},
+        {"weights": "distance", "class_weight": "balanced"},
+        {"weights": triangular},
+    ],
+)
+@pytest.mark.parametrize("n_columns", [1, 2])
+def test_cv_scores_are_those_of_leave_one_out(options, n_columns):
+    X, y, queries = labelled()
+    X[1] = X[0]
+    y = y if n_columns == 1 else np.stack([y % 2, X[:, 0] > 0], axis=1)
+    tuned = KNeighborsClassifierCV(9, **options).fit(X, y)
+    models = [KNeighborsClassifier(k, **options).fit(X, y) for k in range(1, 10)]
+    scores = [model.score(None, y) for model in models]
+    assert_allclose(tuned.scores_, scores)
+    assert tuned.n_neighbors_ == np.argmax(scores) + 1
+    assert_array_equal(tuned.predict(queries), models[np.argmax(scores)].predict(queries))
+
+
+def test_cv_tries_no_more_neighbours_than_there_are():
+    X, y, _ = labelled()
+    assert len(KNeighborsClassifierCV(max_neighbors=1000).fit(X, y).scores_) == len(X) - 1
+
+
+def test_robinsons_vowel_figure(data_folder):
+    X, y, queries, truth = load_svmlight_files(
+        [data_folder / "vowel.gz", data_folder / "vowel.t.gz"]
+    )
+    assert (KNeighborsClassifier(1).fit(X, y).predict(queries) == truth).sum() == 260

@@ -1,0 +1,138 @@
+"""The pure functions, alone and under JAX's transformations."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import export
+from jax.sharding import NamedSharding, PartitionSpec
+from numpy.testing import assert_allclose, assert_array_equal
+
+from jaxclf import knn
+from tests.knn import oracles
+from tests.knn.oracles import assert_nearest
+from tests.knn.problems import draw, labelled
+
+
+def single(*arrays):
+    return [array.astype(np.float32) for array in arrays]
+
+
+@pytest.mark.parametrize(
+    ("kind", "scale"),
+    [
+        ("gaussian", 1),
+        ("gaussian", 1e25),
+        ("gaussian", 1e-25),
+        ("far clusters", 1),
+        ("small integers", 1),
+        ("binary eighths", 1),
+        ("duplicates", 1),
+    ],
+)
+def test_search_is_exact_in_float32(kind, scale):
+    X, queries = single(*(points * scale for points in draw(kind)))
+    found = knn.search(knn.build(X), queries, 5)
+    assert found.distances.dtype == np.float32
+    assert_nearest(found, oracles.distances(X, queries), rtol=1e-6)
+
+
+def test_precomputed_distances():
+    X, _, queries = labelled()
+    square, matrix = single(oracles.distances(X, X), oracles.distances(X, queries).round())
+    assert_nearest(knn.search(square, matrix, 5, metric="precomputed"), matrix)
+
+
+def test_predict_returns_any_integer_labels():
+    X, y, queries = labelled()
+    y = np.array([7, -1, 10**9, 1])[y]
+    _, indices = oracles.nearest(oracles.distances(X, queries), 4)
+    for tie_break in ("lowest", "nearest"):
+        expected = [oracles.vote(labels, tie_break=tie_break) for labels in y[indices]]
+        assert_array_equal(knn.predict(X, y, queries, 4, tie_break=tie_break), expected)
+
+
+def test_exported_probabilities_and_their_lowering_for_cuda():
+    X, queries = single(*draw(n_rows=200))
+    y, index = np.arange(200, dtype=np.int32) % 3, knn.build(X)
+    function = jax.jit(functools.partial(knn.predict_proba, k=5, n_classes=3, weights="distance"))
+    exported = export.export(function, platforms=["cpu", "cuda"])(index, y, queries)
+    shares = export.deserialize(exported.serialize()).call(index, y, queries)
+
+    distances, indices = oracles.nearest(oracles.distances(X, queries[4:]), 5)
+    votes = (np.eye(3)[y[indices]] / distances[..., None]).sum(axis=1)
+    assert_allclose(shares[4:], votes / votes.sum(axis=1, keepdims=True), atol=1e-6)
+    assert_array_equal(shares[:4], np.eye(3)[y[-4:]])
+    products = [line for line in exported.mlir_module().splitlines() if "dot_general %" in line]
+    assert products
+    assert all("HIGHEST" in line for line in products)
+
+
+def test_vmap_over_data_sets_where_only_some_need_widening():
+    sets = [single(*draw(kind, 200)) for kind in ("gaussian", "duplicates")]
+    found = jax.vmap(functools.partial(knn.search, k=5))(*map(np.stack, zip(*sets, strict=True)))
+    for number, (X, queries) in enumerate(sets):
+        assert_nearest([part[number] for part in found], oracles.distances(X, queries), rtol=1e-6)
+
+
+@pytest.mark.parametrize(("metric", "p"), [("euclidean", 2), ("cosine", 2), ("minkowski", 0.5)])
+def test_gradients_in_both_arguments_and_at_distance_zero(x64, metric, p):
+    X, _, queries = labelled()
+
+    def total(X, queries):
+        return knn.search(X, queries, 3, metric=metric, p=p).distances.sum()
+
+    _, indices = oracles.nearest(oracles.distances(X, queries, metric, p), 3)
+    is_apart = (X[indices] != queries[:, None]).any(axis=2)
+
+    def oracle(X, queries):
+        matrix = oracles.distances(X, queries, metric, p)
+        return np.take_along_axis(matrix, indices, axis=1)[is_apart].sum()
+
+    rng = np.random.default_rng(1)
+    for side, gradient in enumerate(jax.grad(total, (0, 1))(X, queries)):
+        step = 1e-7 * rng.normal(size=gradient.shape)
+        ends = [
+            oracle(X + s * step, queries) if side == 0 else oracle(X, queries + s * step)
+            for s in (1, -1)
+        ]
+        assert_allclose(np.vdot(gradient, step), (ends[0] - ends[1]) / 2, rtol=1e-4)
+
+
+def test_sharded_rows():
+    X, queries = single(*draw("small integers", 36))
+    mesh = jax.make_mesh((4,), ("rows",))
+    shared = jax.device_put(X, NamedSharding(mesh, PartitionSpec("rows")))
+    assert_nearest(knn.search(shared, queries, 12), oracles.distances(X, queries), rtol=1e-6)
+
+
+def test_bad_values_raise_or_give_nan_under_a_trace():
+    X, y, queries = labelled()
+    with pytest.raises(ValueError, match="integer labels"):
+        knn.predict(X, y + 0.5, queries, 4)
+    with pytest.raises(ValueError, match="X contains infinity"):
+        knn.build(X + np.inf)
+    queries[3, 1] = np.nan
+    with pytest.raises(ValueError, match="queries contains NaN"):
+        knn.predict(X, y + 0.0, queries, 4)
+    assert jnp.isnan(jax.jit(knn.search, static_argnums=2)(X, queries, 4).distances).all()
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda X, y: knn.search(X, X, 51), "k must be"),
+        (lambda X, y: knn.search(X, X, 0), "k must be"),
+        (lambda X, y: knn.search(X, X[:, :2], 1), "2 features"),
+        (lambda X, y: knn.search(X, X[:0], 1), "empty"),
+        (lambda X, y: knn.search(X, X, 1, metric="taxi"), "metric must be"),
+        (lambda X, y: knn.search(knn.build(X), X, 1, metric="cosine"), "was built for"),
+        (lambda X, y: knn.predict(X, y[1:], X, 1), "Mismatched lengths"),
+        (lambda X, y: knn.predict(X, y, X, 1, weights="rank"), "weights must be"),
+    ],
+)
+def test_bad_shapes_and_options(call, message):
+    with pytest.raises(ValueError, match=message):
+        call(*labelled()[:2])
