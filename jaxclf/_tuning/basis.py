@@ -90,15 +90,20 @@ SPREAD_GAIN = 0.3
 # What "auto" means. Chosen on public tables of 130 to 60,000 rows, and on generated curves.
 TOL = 1e-4
 BATCH_SIZE = 200
-ADAM_EPOCHS = 30
-FEWEST_ADAM_STEPS = 400
+# Adam runs the epochs that hold this many steps, within these limits.
+ADAM_STEPS = 1200
+FEWEST_EPOCHS = 30
+MOST_EPOCHS = 400
 FULL_BATCH_STEPS = {"gd": 10_000, "lbfgs": 200}
-# L-BFGS is for problems up to these sizes. With more units, Adam is as accurate and much sooner.
+# L-BFGS is for problems up to these sizes. With more units, Adam is as accurate and much sooner,
+# and the "spread" start beats Glorot's.
 LBFGS_ROWS = 2048
 FEW_UNITS = 16
-# Adam's first step is this over √features, so that it moves a unit's input alike at any width.
+# Adam's largest step is this over √features, so that it moves a unit's input alike at any width.
 ADAM_STEP = 0.12
 LARGEST_ADAM_STEP = 0.03
+# Adam's first steps move every entry by the whole step at once, so the step grows over this many.
+WARM_UP_STEPS = 10
 # A stream has no end to decay towards, so its step stays at this share of that.
 STREAM_STEP_SHARE = 0.25
 # Gradient descent's step on the mean cost is this over √units, as their curvatures add up.
@@ -110,6 +115,6 @@ def l2(n_rows: float, n_features: float) -> float:
 
     It is strongest for some hundreds of rows with a dozen features or more, which overfit most.
     Few features need the curvature that it would flatten, a handful of rows cannot outweigh it,
-    and many rows for each feature do not need it.
+    and many rows for each feature need little of it.
     """
-    return min(5, n_features**2 / 40, n_rows / 40, 80 * n_features / n_rows)
+    return min(5, n_features**2 / 40, n_rows / 40, max(80 * n_features / n_rows, 1))

@@ -75,7 +75,8 @@ def usual_epochs(plan: Plan, n_rows: int) -> int:
     if plan.solver != "adam":
         return tuning.FULL_BATCH_STEPS[plan.solver]
     n_batches = math.ceil(n_rows / plan.batch_size)
-    return max(tuning.ADAM_EPOCHS, math.ceil(tuning.FEWEST_ADAM_STEPS / n_batches))
+    epochs = math.ceil(tuning.ADAM_STEPS / n_batches)
+    return min(max(epochs, tuning.FEWEST_EPOCHS), tuning.MOST_EPOCHS)
 
 
 def _suits_lbfgs(plan: Plan, data: Data) -> bool:

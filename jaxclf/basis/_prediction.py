@@ -51,6 +51,11 @@ class Predictor:
         self._params = params
         self._scaling = scaling
         self._height = min(tuning.sizes().query_rows, tuning.TILES_A_QUERY * tile_rows(params))
+        # The error estimate assumes slopes of at most 1, which a caller's activation may exceed,
+        # and that nothing underflows.
+        exponents = np.frexp(scaling.factor)[1]
+        is_tame = np.abs(exponents).max() < np.finfo(np.float32).maxexp // 2
+        self._suits_single = is_tame and isinstance(params.activation, str)
 
     def answer(self, kind: str, X: Rows) -> np.ndarray:
         """One of `_ANSWERS` for each row, in float32 for float32 rows and else in float64.
@@ -67,8 +72,7 @@ class Predictor:
 
     def _dense(self, kind: str, X: Rows) -> np.ndarray:
         work = X.shape[0] * (self._params.V.size + self._params.w.size)
-        # The error bound assumes slopes of at most 1, which a caller's activation may exceed.
-        if work <= tuning.sizes().float64_work or not isinstance(self._params.activation, str):
+        if work <= tuning.sizes().float64_work or not self._suits_single:
             return self._precisely(kind, X)
         answers, doubtful = self._stream(
             lambda rows: _in_single(kind, self._single, self._centred(rows)), X

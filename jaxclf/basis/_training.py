@@ -183,8 +183,11 @@ class _Descent:
         """Returns False if time ran out first."""
         plan, n_batches = self._plan, self._table.n_batches
         order = rng.permuted(np.tile(np.arange(n_batches), (n_epochs, 1)), axis=1).ravel()
-        progress = (len(self.costs) + np.arange(len(order)) / n_batches) / plan.max_iter
-        step_sizes = self._step_size * (1 - plan.anneals * progress)
+        step_sizes = np.full(len(order), self._step_size, float)
+        if plan.anneals:
+            taken = len(self.costs) * n_batches + np.arange(len(order))
+            step_sizes *= np.minimum((taken + 1) / tuning.WARM_UP_STEPS, 1)
+            step_sizes *= 1 - taken / n_batches / plan.max_iter
         work = self._table.step_work(self.state.params)
         costs = np.empty((0, len(self.state.params.V)))
         for budget in self._monitor.chunks(max(tuning.sizes().first_call_work // work, 1)):

@@ -60,6 +60,15 @@ def test_queries_beyond_float32_are_answered_and_nan_is_refused(fitted):
                 model.predict(queries)
 
 
+@pytest.mark.parametrize("scale", [1e-37, 1e37])
+def test_columns_at_the_ends_of_float32_lose_nothing(scale):
+    X, y = quadrants()
+    model = classifier().fit(scale * X, y)
+    queries = np.resize(scale * X, (MANY, 2))
+    expected = oracles.decisions(model.params_, queries)
+    assert_allclose(model.decision_function(queries), expected, atol=1e-4)
+
+
 @pytest.mark.parametrize("platform", ["cpu", "gpu"])
 @pytest.mark.parametrize("place", [np.asarray, jax.device_put])
 def test_device_rows_and_gpu_sizes_give_the_same_answers(platform, place, monkeypatch):

@@ -8,6 +8,9 @@ from scipy import sparse
 from sklearn.datasets import load_digits
 from sklearn.exceptions import ConvergenceWarning, NotFittedError
 from sklearn.metrics import log_loss
+from sklearn.neural_network import MLPClassifier
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
 
 from jaxclf import BasisClassifier, _tuning, basis
 from jaxclf._monitor import Monitor
@@ -24,11 +27,16 @@ def assert_same_model(first, second, atol=0):
         assert_allclose(ours, theirs, atol=atol, rtol=0)
 
 
-def test_defaults_learn_raw_digits():
+@pytest.mark.filterwarnings("ignore:Stochastic Optimizer")
+def test_defaults_on_raw_digits_match_a_scaled_mlp():
     X, y = load_digits(return_X_y=True)
     model = BasisClassifier(random_state=0).fit(X[::2], y[::2])
+    mlp = make_pipeline(StandardScaler(), MLPClassifier(random_state=0))
+    peer = mlp.fit(X[::2], y[::2]).score(X[1::2], y[1::2])
     assert model.solver_ == "adam"
-    assert np.mean(oracles.decisions(model.params_, X[1::2]).argmax(axis=1) == y[1::2]) > 0.96
+    assert (
+        np.mean(oracles.decisions(model.params_, X[1::2]).argmax(axis=1) == y[1::2]) >= peer - 0.005
+    )
     assert len(model.loss_curve_) == model.n_iter_
 
 
@@ -111,13 +119,16 @@ def test_ninety_easy_rows_train_fully_with_early_stopping():
         assert classifier(n_hidden=8, solver=solver, early_stopping=True).fit(X, y).score(X, y) == 1
 
 
-def test_early_stopping_keeps_the_best_parameters():
+@pytest.mark.parametrize("n_init", [1, 3])
+def test_early_stopping_keeps_the_best_parameters(n_init):
     (X, y), (X_val, y_val) = clusters(deviation=3), clusters(seed=1, deviation=3)
     weights = np.random.default_rng(0).exponential(size=len(y_val))
-    model = classifier(l2=0, tol=0, n_iter_no_change=5)
+    model = classifier(l2=0, tol=0, n_iter_no_change=5, n_init=n_init)
     model.fit(X, y, X_val=X_val, y_val=y_val, sample_weight_val=weights)
     curve = model.validation_loss_curve_
-    assert len(curve) == len(model.loss_curve_) == model.n_iter_ == np.argmin(curve) + 1 + 5
+    assert len(curve) == len(model.loss_curve_) == model.n_iter_
+    # Other starts may outlast the one that wins.
+    assert 5 <= len(curve) - 1 - np.argmin(curve) <= (5 if n_init == 1 else 100)
     loss = log_loss(y_val, model.predict_proba(X_val), sample_weight=weights)
     assert_allclose(loss, min(curve), rtol=1e-5)
 
@@ -204,6 +215,14 @@ def test_a_huge_step_is_named():
         model.fit(X, y)
     with pytest.raises(NotFittedError):
         model.predict(X)
+
+
+@pytest.mark.parametrize("max_iter", [1, 2, 3])
+def test_a_short_run_of_many_units_does_not_overshoot(max_iter):
+    X, y = clusters(200)
+    for seed in range(5):
+        model = classifier(n_hidden=100, max_iter=max_iter, tol=0, random_state=seed).fit(X, y)
+        assert log_loss(y, model.predict_proba(X)) < model.loss_curve_[0]
 
 
 def test_limits_warn_and_leave_a_usable_model():
