@@ -132,7 +132,7 @@ def basis_predict() -> Iterator[Case]:
         for dtype in np.float64, np.float32:
             name = f"{queries:,} × {features}, {dtype.__name__}"
             load = partial(_typed, partial(clusters, 2000, queries, features, classes), dtype)
-            yield Case(name, load, lineups.SPARSE_BASIS, _epochs(5, PREDICT))
+            yield Case(name, load, lineups.BASIS_AND_MLP, _epochs(5, PREDICT))
 
 
 def basis_pure() -> Iterator[Case]:
@@ -162,12 +162,12 @@ def sparse() -> Iterator[Case]:
     load = partial(data.documents, 10_000, 2000, 100_000, 100)
     yield Case("SVC, 10,000 × 100,000", load, lineups.SVC, Job({}, BOTH))
     yield Case("k-NN, 10,000 × 100,000", load, lineups.SPARSE_KNN, Job({}, BOTH))
-    yield Case("basis, 10,000 × 100,000", load, lineups.SPARSE_BASIS, _epochs(2, BOTH))
+    yield Case("basis, 10,000 × 100,000", load, lineups.BASIS_AND_MLP, _epochs(2, BOTH))
 
 
 def memory() -> Iterator[Case]:
     load = partial(clusters, 500_000, 10_000, 20)
-    yield Case("SVC, 500,000 × 20", load, lineups.SVC, Job({}, FIT, once=True))
+    yield Case("SVC, 500,000 × 20", load, lineups.LARGE_SVC, Job({}, FIT, once=True))
     load = partial(gaussian, 1_000_000, 100_000, 16)
     lineup = ours("jaxclf:KNeighborsClassifier")
     yield Case("k-NN, 1,000,000 × 16, 100,000 queries", load, lineup, Job({}, BOTH, once=True))
@@ -200,9 +200,8 @@ def accelerator() -> Iterator[Case]:
     yield _knn("Gaussian 1,000,000 × 128", partial(gaussian, 1_000_000, 10_000, 128))
     yield Case("basis, fashion, 20 epochs", fashion, lineups.BASIS, _epochs(20))
     yield Case("SVC, fashion", fashion, lineups.SVC, Job({"C": 10}, FIT))
-    yield Case(
-        "SVC, 500,000 × 54", partial(clusters, 500_000, 10_000, 54), lineups.SVC, Job({}, FIT)
-    )
+    load = partial(clusters, 500_000, 10_000, 54)
+    yield Case("SVC, 500,000 × 54", load, lineups.LARGE_SVC, Job({}, FIT))
 
 
 SUITES = {

@@ -70,6 +70,8 @@ SVC = (
     _gpu_peer("cuML", "cuml.svm:SVC", "cuml", output_type="numpy", **_CACHE),
     _gpu_peer("ThunderSVM", "benchmarks.peers:ThunderSVC", "thundersvm"),
 )
+# LIBSVM would only run into the time limit.
+LARGE_SVC = tuple(c for c in SVC if c.name != "scikit-learn")
 SVC_CV = (*ours("jaxclf:SVCCV"), *map(_grid_search, _SVC_PEERS))
 SVC_STACK = (*ours("benchmarks.pure:StackedSVC"), *(_wrapped("Loop", c) for c in _SVC_PEERS))
 SMALL_SVC = (*ours("jaxclf:SVC"), _scikit_learn("sklearn.svm:SVC"))
@@ -91,11 +93,14 @@ SMALL_KNN = (*ours("jaxclf:KNeighborsClassifier"), _SERIAL_KNN_PEER)
 KNN_CV = (*ours("jaxclf:KNeighborsClassifierCV"), _grid_search(_SERIAL_KNN_PEER))
 
 _ADAM = {"solver": "adam", "tol": 0, "early_stopping": False, "random_state": 0}
-SPARSE_BASIS = (
+BASIS_AND_MLP = (
     *ours("jaxclf:BasisClassifier", **_ADAM),
     _scikit_learn("benchmarks.peers:tanh_network", **_ADAM),
 )
-BASIS = (*SPARSE_BASIS, *_on_each_device("PyTorch", "benchmarks.torch_peers:TorchNetwork", "torch"))
+BASIS = (
+    *BASIS_AND_MLP,
+    *_on_each_device("PyTorch", "benchmarks.torch_peers:TorchNetwork", "torch"),
+)
 DEFAULT_BASIS = (*ours("jaxclf:BasisClassifier"), _scikit_learn("benchmarks.peers:default_network"))
 SEEDED_BASIS = tuple(_wrapped("Seeds", c) for c in DEFAULT_BASIS)
 GRADIENT = (

@@ -16,6 +16,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
+import jax
 import joblib
 import numpy as np
 
@@ -102,6 +103,7 @@ def measure(contestant: Contestant, job: Job, data_file: Path, limit: float) -> 
 
 def _work(contestant: Contestant, job: Job, data_file: Path, sender: Connection) -> None:
     os.setpgrp()  # so that a grid search's workers are stopped with it
+    jax.config.update("jax_enable_compilation_cache", False)  # a first call must compile
     warnings.simplefilter("ignore")
     result = Measurement(contestant.name, contestant.device)
     try:

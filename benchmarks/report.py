@@ -95,7 +95,17 @@ def _footprint_table(records: list[Record]) -> str:
         return " / ".join(_footprint(m).get(name, "–") for name in names)
 
     title = " / ".join(names)
-    return _table([{title: r.case} | {label(m): cell(m) for m in r.measurements} for r in records])
+    rows = [{title: r.case} | {label(m): cell(m) for m in r.measurements} for r in records]
+    accuracies: dict[str, list[float]] = {}
+    for m in measurements:
+        if "accuracy" in m.quality:
+            accuracies.setdefault(label(m), []).append(m.quality["accuracy"])
+    means = {
+        name: f"{statistics.fmean(values):.4f}"
+        for name, values in accuracies.items()
+        if len(values) == len(records) > 1
+    }
+    return _table([*rows, {title: "mean accuracy", **means}] if means else rows)
 
 
 def _time(figure: Figure | None) -> str:
