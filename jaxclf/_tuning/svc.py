@@ -20,7 +20,9 @@ EXACT_FACES = 4
 
 # --- Working sets ---
 # Up to this many rows, the cost of a call matters more than the cost of kernel values.
-SMALL_PROBLEM = 3072
+SMALL_PROBLEM = 4096
+# From this many rows, one working set may take a good part of a second.
+LARGE_PROBLEM = 50_000
 # A traced fit cannot change its plan, and takes a problem of up to this many rows to be easy.
 PRESUMED_EASY = 1024
 # From this many features, a CPU reads a stored kernel value faster than it computes one.
@@ -159,7 +161,7 @@ def rows_per_fill(n_rows: int) -> int:
 def worth_storing(n_rows: int, n_features: int, cache_bytes: float) -> bool:
     """Whether to form a square kernel matrix once, and keep it on the device."""
     if _on_cpu():
-        return n_features >= WIDE and n_rows <= 4096 and 8 * n_rows**2 <= cache_bytes
+        return n_features >= WIDE and n_rows <= SMALL_PROBLEM and 8 * n_rows**2 <= cache_bytes
     return 8 * n_rows**2 <= max(cache_bytes, _free_bytes() / 4)
 
 

@@ -44,7 +44,8 @@ def solve(source: Source, tasks: Sequence[Task], stopping: Stopping, device: Any
             beta, *rest = _rounds.solve(source, batch, stopping, report)
         return [Solution(beta[p, at], *(v[p] for v in rest)) for p, at in enumerate(places)]
 
-    if min(source.workers, len(groups)) == 1:
+    # A waiting thread hears Ctrl-C at once, however long a step of a large problem takes.
+    if min(source.workers, len(groups)) == 1 and source.n_rows < tuning.LARGE_PROBLEM:
         results = [solve_group(*group) for group in groups]
     else:
         pool = ThreadPoolExecutor(source.workers)

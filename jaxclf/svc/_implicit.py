@@ -4,10 +4,12 @@ While no row changes between free and bound, bound rows follow their bounds, and
 that their gradients stay equal and Σβ stays 0. That is one linear system on the free rows.
 """
 
+from collections.abc import Callable
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.scipy.sparse.linalg import cg
 
 from jaxclf._products import matmul
 from jaxclf._tiling import map_tiles
@@ -88,7 +90,40 @@ def _solve_free(points: Computed, free: Array, target: Array) -> Array:
         return centre(guess, free)
 
     def solve(_: object, vector: Array) -> Array:
-        vector = centre(vector, free)
-        return cg(system, vector, M=precondition, tol=epsilon**0.7, maxiter=_MOST_ITERATIONS)[0]
+        return _conjugate_gradients(system, precondition, centre(vector, free))
 
     return lax.custom_linear_solve(system, centre(target, free), solve, symmetric=True)
+
+
+class _Iterate(NamedTuple):
+    x: Array
+    residual: Array
+    direction: Array
+    energy: Array
+    steps: Array
+
+
+def _conjugate_gradients(
+    system: Callable[[Array], Array], precondition: Callable[[Array], Array], target: Array
+) -> Array:
+    """JAX's own divides 0 by 0 once rounding is all that is left of the residual; this stops."""
+    size = jnp.abs(target).max() + jnp.finfo(target.dtype).tiny
+    residual = target / size
+    direction = precondition(residual)
+    start = _Iterate(0 * residual, residual, direction, matmul(residual, direction), jnp.int32(0))
+    enough = jnp.maximum(start.energy, 0) * jnp.finfo(target.dtype).eps ** 1.5
+
+    def step(it: _Iterate) -> _Iterate:
+        product = system(it.direction)
+        curvature = matmul(it.direction, product)
+        length = jnp.where(curvature > 0, it.energy / curvature, 0)
+        residual = it.residual - length * product
+        guess = precondition(residual)
+        energy = jnp.where(curvature > 0, matmul(residual, guess), 0)
+        direction = guess + energy / it.energy * it.direction
+        return _Iterate(it.x + length * it.direction, residual, direction, energy, it.steps + 1)
+
+    def unfinished(it: _Iterate) -> Array:
+        return (it.energy > enough) & (it.steps < _MOST_ITERATIONS)
+
+    return size * lax.while_loop(unfinished, step, start).x

@@ -62,11 +62,11 @@ def test_an_unscaled_table_with_the_linear_kernel():
     assert_converged(SVC(kernel="linear", C=100).fit(X, y), gram(X, X, "linear"), y)
 
 
-@pytest.mark.parametrize(("n_features", "cache_size"), [(5, 200), (200, 200), (200, 6)])
-def test_large_problems_on_each_path(n_features, cache_size):
+@pytest.mark.parametrize(("n_rows", "n_features"), [(4200, 5), (500, 200), (4200, 200)])
+def test_large_problems_on_each_path(n_rows, n_features):
     """A shortlist of rows, a stored matrix, and a row cache too small for its rows."""
-    X, y = overlapping(3300, n_features)
-    model = SVC(cache_size=cache_size).fit(X, y)
+    X, y = overlapping(n_rows, n_features)
+    model = SVC(cache_size=12).fit(X, y)
     K = gram(X, X, gamma=model._gamma)
     assert_converged(model, K, y)
     values = K[:, model.support_] @ model.dual_coef_[0] + model.intercept_

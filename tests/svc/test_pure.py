@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from jax import export
 from numpy.testing import assert_allclose, assert_array_equal
 
 from jaxclf import Status, kernels, svc
@@ -168,3 +169,33 @@ def test_gradients_with_more_free_rows_than_the_preconditioner_holds(x64, monkey
     monkeypatch.setattr("jaxclf._tuning.svc.PRECONDITIONER_BLOCK", 4)
     inputs = X[:22], np.float64(10), np.full(3, 0.5), np.ones(22)
     assert_matches_differences(inputs, Y[:22], "rbf")
+
+
+@pytest.mark.parametrize("name", ["linear", "poly"])
+def test_predictions_run_from_their_serialised_form(name):
+    model = svc.fit(X, Y, kernel=KERNELS[name])
+    both = jax.jit(lambda *inputs: (svc.decision_function(*inputs), svc.predict(*inputs)))
+    restored = export.deserialize(export.export(both)(model, QUERIES).serialize())
+    values, labels = restored.call(model, QUERIES)
+    expected = gram(QUERIES, X, name) @ (np.asarray(model.alpha) * Y) + float(model.intercept)
+    assert_allclose(values, expected, atol=1e-4)
+    assert_array_equal(labels, np.sign(expected))
+
+
+def test_float32_gradients_follow_float64s_on_many_small_problems():
+    """Few free rows of low rank, where conjugate gradients soon have only rounding left."""
+    problems = np.random.default_rng(0).normal(size=(300, 10, 3)) + Y[:10, None]
+
+    def gradients(tol):
+        def outcome(X):
+            model = svc.fit(X, Y[:10], kernel=kernels.Linear(), tol=tol)
+            return svc.decision_function(model, QUERIES).sum()
+
+        return np.asarray(jax.jit(jax.vmap(jax.grad(outcome)))(problems))
+
+    single = gradients(1e-5)
+    with jax.enable_x64(True):
+        double = gradients(1e-10)
+    assert np.isfinite(single).all()
+    errors = np.abs(single - double).max((1, 2)) / np.abs(double).max((1, 2))
+    assert np.quantile(errors, 0.95) < 0.01
