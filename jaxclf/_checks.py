@@ -72,7 +72,8 @@ def _as_argument(value: Any) -> Any:
     if isinstance(value, jax.Array):
         return with_automatic_axes(value)
     if isinstance(value, list) or hasattr(value, "__array__"):
-        value = np.asarray(value)
+        # A new view, since JAX remembers a constant's dtype even after enable_x64 has changed.
+        value = np.asarray(value).view()
         if value.dtype.kind not in "biufV":  # V: bfloat16
             raise ValueError(f"Expected an array of real numbers, got dtype {value.dtype}.")
         narrow = jax.dtypes.canonicalize_dtype(value.dtype)

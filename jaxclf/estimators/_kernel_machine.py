@@ -60,9 +60,9 @@ class KernelMachine(Classifier):
     @answers_in_kind
     def predict(self, X: Any) -> np.ndarray:
         """The class that wins the most pairs."""
-        X = self._check_queries(X, **self._input_options(X))
         if self.break_ties and self.decision_function_shape == "ovo":
             raise ValueError("break_ties must be False when decision_function_shape is 'ovo'.")
+        X = self._check_queries(X, **self._input_options(X))
         if self.break_ties and len(self.classes_) > 2:
             return self.classes_[self._decision_values(X).argmax(1)]
         with working_on(self.device):
