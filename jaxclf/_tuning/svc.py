@@ -52,6 +52,9 @@ FLOAT32_PREDICTION_WORK = 4e8
 # --- Data ---
 # Problems on more than this share of the rows mask the others, and do not copy their own.
 MASKED_SHARE = 0.6
+# Repeated rows are merged if this share of all rows repeat, going by this many of their features.
+REPEATED_SHARE = 0.15
+FINGERPRINT_FEATURES = 128
 # Sparse data with at most this many cells for each stored value is faster made dense.
 DENSE_CELLS_PER_VALUE = 32
 # Multiplications in one float64 product; more are split, so that Ctrl-C is heard.
@@ -135,7 +138,7 @@ def stepped_plan(n_rows: int, cache_bytes: float, easy: bool) -> Plan:
     """The sizes for a problem on a row cache."""
     traced = plan(n_rows, WIDE, cache_bytes, easy=easy)
     block = traced.sizes[-1]
-    if n_rows <= SMALL_PROBLEM:  # one stored shortlist saves many calls from Python
+    if n_rows <= 1536:  # one stored shortlist saves many calls from Python
         sizes: tuple[int, ...] = (n_rows, block)
     else:
         sizes = (block,) if _cache_suffices(n_rows, cache_bytes) else (2048, block)

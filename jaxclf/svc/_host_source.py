@@ -1,5 +1,7 @@
 """The source for kernels that only the host can compute."""
 
+import functools
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -28,19 +30,21 @@ class HostSource:
     def __init__(self, X: Rows, kernel: AnyKernel, limits: Limits):
         self._limits = limits
         self.n_rows = n_rows = X.shape[0]
-        if isinstance(kernel, str):
-            self._entries = _lookup(_symmetric(X))
-        elif 8 * n_rows**2 <= limits.cache_bytes:
-            self._entries = _lookup(kernel_values(kernel, X, X))
+        self._entries: Entries
+        if isinstance(kernel, str) or 8 * n_rows**2 <= limits.cache_bytes:
+            K = _symmetric(X) if isinstance(kernel, str) else kernel_values(kernel, X, X)
+            self._entries = functools.partial(_look_up, K)
+            self.workers = tuning.workers(n_rows)  # no caller's function runs on the threads
+            parts: Iterable[np.ndarray] = [K]
         else:
             self._entries = lambda rows, columns: kernel_values(kernel, X[rows], X[columns])
+            parts = (kernel_values(kernel, X[tile], X) for tile in tiles(np.arange(n_rows), n_rows))
         if isinstance(kernel, Kernel):
             norms = sparse_norms(X, kernel)
             self.error_scale = kernel.error_scale(norms, norms.max())
         else:
-            rows = np.arange(n_rows)
-            sizes = [np.abs(self._entries(tile, rows)).max(1) for tile in tiles(rows, n_rows)]
-            self.error_scale = np.concatenate(sizes).astype(np.float64)
+            sizes = [np.maximum(1.0 * part.max(1), -1.0 * part.min(1)) for part in parts]
+            self.error_scale = np.concatenate(sizes, dtype=np.float64)
 
     def solver(self, rows: np.ndarray, dtype: np.dtype, easy: bool) -> Advance:
         share = self._limits.cache_bytes / len(rows)
@@ -61,8 +65,13 @@ class HostSource:
         return products(self._entries, rows, wanted, beta)
 
 
-def _lookup(K: np.ndarray) -> Entries:
-    return lambda rows, columns: K[np.ix_(rows, columns)]
+def _look_up(K: np.ndarray, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
+    """K[rows, columns], in about half the time that ``np.ix_`` takes."""
+    if not K.flags.c_contiguous:
+        return K[np.ix_(rows, columns)]
+    if 8 * len(columns) < len(K):
+        return K.take(rows[:, None] * np.intp(len(K)) + columns)
+    return np.concatenate([K[tile].take(columns, 1) for tile in tiles(rows, 32 * len(K))])
 
 
 def _symmetric(K: np.ndarray) -> np.ndarray:

@@ -23,6 +23,7 @@ from jaxclf.svc._host_kernels import AnyKernel, is_narrow
 from jaxclf.svc._host_source import HostSource
 from jaxclf.svc._rounds import Solution, Stopping
 from jaxclf.svc._sources import DeviceSource, Limits, Source
+from jaxclf.svc._twins import find_twins, merge, share_out
 
 # Of a task and its solution: for each pair, and for each row in each pair.
 _BYTES_PER_PAIR, _BYTES_PER_ROW = 1000, 56
@@ -62,12 +63,14 @@ class Trainer:
         self._X, self._codes, self._n_classes = X, codes, n_classes
         self._kernel, self._device = kernel, device
         self._source: Source
-        self._origin = None
+        self._origin = self._twins = None
         if not used.all() and not isinstance(kernel, str):
             # Unused rows are masked, but a wild one would still spoil the frame of the others.
             X = X[np.where(used, np.arange(len(used)), used.argmax())]
         if isinstance(kernel, Kernel) and is_narrow(X):
-            self._source = DeviceSource(dense(X), kernel, limits, mesh_for(device))
+            X = dense(X)
+            self._twins = find_twins(X, codes)
+            self._source = DeviceSource(X, kernel, limits, mesh_for(device))
             self._origin = self._source.frame.origin
         else:
             self._source = HostSource(X, kernel, limits)
@@ -93,12 +96,23 @@ class Trainer:
         costs = [np.where(each > 0, float(C), 0) * each for each in weights]  # inf × 0 is NaN
         problems = [self._tasks(*problem) for problem in zip(costs, starts, strict=True)]
         contested = [task for tasks in problems for task in tasks if _has_both_sides(task)]
-        solved = iter(_batches.solve(self._source, contested, stopping, self._device))
+        solved = iter(self._solve(contested, stopping))
         return [
             self._collect(
                 tasks, [next(solved) if _has_both_sides(t) else _walkover(t) for t in tasks]
             )
             for tasks in problems
+        ]
+
+    def _solve(self, tasks: list[Task], stopping: Stopping) -> list[Solution]:
+        twins = self._twins
+        if twins is None:
+            return _batches.solve(self._source, tasks, stopping, self._device)
+        merged = [merge(task, twins) for task in tasks]
+        solutions = _batches.solve(self._source, merged, stopping, self._device)
+        return [
+            solution._replace(beta=share_out(solution.beta, task, twins))
+            for solution, task in zip(solutions, tasks, strict=True)
         ]
 
     def _tasks(self, C: np.ndarray, start: np.ndarray | None) -> list[Task]:

@@ -95,12 +95,12 @@ def _choose(
     x, lower, upper = state.x, problem.lower, problem.upper
     # Only differences between gradients matter, and they keep more digits near 0.
     gradient = state.gradient - midpoint(x, state.gradient, lower, upper)
+    tol = tuning.TOL_MARGIN * jnp.maximum(problem.tol, _noise_floor(problem, state))
     if size == len(x):
         rows, recent = jnp.arange(size, dtype=jnp.int32), state.recent
     else:
         rows, recent = _select(problem, state, gradient / state.violation, size)
-    enough = jnp.maximum(problem.tol, _noise_floor(problem, state))
-    tol = jnp.maximum(tuning.TOL_MARGIN * enough, aim(state.violation, size))
+        tol = jnp.maximum(tol, aim(state.violation, size))
     room, steps_left = ((lower - x)[rows], (upper - x)[rows]), problem.max_steps - state.steps
     return rows, recent, Problem(gradient[rows], *room, tol, steps_left, problem.noise)
 

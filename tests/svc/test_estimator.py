@@ -74,6 +74,15 @@ def test_large_problems_on_each_path(n_rows, n_features):
     assert_array_equal(model.predict(X), values > 0)
 
 
+@pytest.mark.parametrize("C", [0.3, np.inf])
+def test_repeated_rows_some_with_other_labels(C):
+    X, y = overlapping(20, 2, 3)
+    X, y = np.tile(X, (3, 1)), np.concatenate([y, y, y if np.isinf(C) else np.roll(y, 1)])
+    weights = np.linspace(0.5, 2, 60)
+    model = SVC(C=C, gamma=1, tol=1e-6).fit(X, y, sample_weight=weights)
+    assert_converged(model, gram(X, X), y, weights)
+
+
 def test_weights_equal_repeated_rows():
     X, y = overlapping(30, 2, 3)
     counts = np.arange(30) % 4
