@@ -1,15 +1,12 @@
 """Labelled rows as the driver receives them, on the host."""
 
-import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
 
 from jaxclf._tuning import basis as tuning
 from jaxclf._types import Rows
-
-_ALIGNMENT = 64  # bytes
 
 
 class Data(NamedTuple):
@@ -60,11 +57,3 @@ def stays_sparse(X: Rows) -> bool:
 def working_dtype(X: Rows) -> np.dtype:
     """The narrowest float type that holds the values of ``X``."""
     return np.dtype(np.float32 if np.can_cast(X.dtype, np.float32) else np.float64)
-
-
-def aligned_empty(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
-    """An array that a CPU device can use without copying it."""
-    size = math.prod(shape) * np.dtype(dtype).itemsize
-    buffer = np.empty(size + _ALIGNMENT, np.uint8)
-    first = -buffer.ctypes.data % _ALIGNMENT
-    return buffer[first : first + size].view(dtype).reshape(shape)

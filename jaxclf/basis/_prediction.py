@@ -13,12 +13,12 @@ from scipy import sparse
 
 from jaxclf._memory import require_memory
 from jaxclf._products import row_products
-from jaxclf._tiling import stream_rows
+from jaxclf._tiling import aligned_empty, stream_rows
 from jaxclf._tuning import basis as tuning
 from jaxclf._types import Numeric, Rows
 from jaxclf.basis import _network as network
 from jaxclf.basis._batches import tile_rows
-from jaxclf.basis._data import aligned_empty, stays_sparse, working_dtype
+from jaxclf.basis._data import stays_sparse, working_dtype
 from jaxclf.basis._params import Params
 from jaxclf.basis._scaling import Scaling, unfold
 

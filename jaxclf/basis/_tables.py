@@ -18,11 +18,11 @@ from jax.sharding import Mesh
 from scipy import sparse
 
 from jaxclf._sharding import place_rows
-from jaxclf._tiling import bucket, dense, pad_rows
+from jaxclf._tiling import aligned_empty, bucket, dense, pad_rows
 from jaxclf._tuning import basis as tuning
 from jaxclf.basis import _network as network
 from jaxclf.basis._batches import Batches, cost_and_gradient, deal, total_loss
-from jaxclf.basis._data import Data, aligned_empty, working_dtype
+from jaxclf.basis._data import Data, working_dtype
 from jaxclf.basis._descent import SOLVERS, State, primed, searches_lines, step
 from jaxclf.basis._params import Params
 from jaxclf.basis._scaling import Scaling

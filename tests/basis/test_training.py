@@ -14,7 +14,6 @@ from sklearn.preprocessing import StandardScaler
 
 from jaxclf import BasisClassifier, _tuning, basis
 from jaxclf._monitor import Monitor
-from jaxclf._tuning import basis as tuning
 from tests.basis import oracles
 from tests.basis.problems import classifier, clusters, quadrants
 
@@ -48,9 +47,9 @@ def test_solvers_learn_a_curved_boundary(solver):
 
 def test_few_units_get_lbfgs_which_ends_at_a_minimum():
     X, y = clusters(90, deviation=1.5)
-    model = classifier(n_hidden=8, l2=1.0, standardize=False, tol=1e-7).fit(X, y)
+    model = classifier(n_hidden=8, l2=1.0, standardize=False, tol=1e-7, max_iter=2000).fit(X, y)
     assert model.solver_ == "lbfgs"
-    assert model.n_iter_ < tuning.FULL_BATCH_STEPS["lbfgs"]
+    assert model.n_iter_ < 2000
     assert np.abs(basis.flatten(basis.gradient(model.params_, X, y, l2=1.0))).max() < 0.02
 
 
