@@ -135,11 +135,11 @@ def as_weights(sample_weight: Numeric | None, X: Array) -> tuple[Array, Faults]:
 
 
 def finite(name: str, values: Array) -> Faults:
-    # One pass over the data serves both messages: NaN outranks infinity.
-    worst = jnp.max(jnp.isnan(values).astype(jnp.int32) + ~jnp.isfinite(values), initial=0)
+    # One fast pass serves both messages. The factor keeps finite values from summing to infinity.
+    total = (jnp.abs(values.astype(jnp.result_type(values, jnp.float32))) * 2.0**-40).sum()
     return {
-        f"{name} contains NaN.": worst == 2,
-        f"{name} contains infinity, or a value too large for {values.dtype}.": worst == 1,
+        f"{name} contains NaN.": jnp.isnan(total),
+        f"{name} contains infinity, or a value too large for {values.dtype}.": jnp.isinf(total),
     }
 
 
