@@ -20,8 +20,8 @@ class Sizes(NamedTuple):
     minima_bytes: int
     """Group minima held at once. With the shortlists they stay under the 32 MB up to which glibc
     reuses memory: beyond that, every call would pay for fresh pages."""
-    kept_bytes: int
-    """The largest rounded copy of the rows that is kept. Larger ones are made a tile at a time."""
+    kept_values: dict[str, int]
+    """The largest rounded copy of the rows that is kept; larger ones are made a tile at a time."""
     threads: int
     """Calls in flight. XLA runs much of a call on one core, and the host prepares the next."""
     narrow_products: bool
@@ -38,7 +38,7 @@ def sizes() -> Sizes:
             rescored_values=2**16,
             candidate_bytes=12 * 2**20,
             minima_bytes=18 * 2**20,
-            kept_bytes=2**27,
+            kept_values={"bfloat16": 3 * 2**24, "float32": 2**23},
             threads=min(os.cpu_count() or 1, 4),
             narrow_products=_cpu_multiplies_bfloat16(),
             boxes=True,
@@ -49,7 +49,7 @@ def sizes() -> Sizes:
         rescored_values=2**25,
         candidate_bytes=2**29,
         minima_bytes=2**29,
-        kept_bytes=2**30,
+        kept_values={"float32": 2**28},
         threads=2,
         narrow_products=False,
         boxes=False,
@@ -71,8 +71,8 @@ QUERY_TILE_GROWTH = 4
 RETRY_TILE = 64
 # Fewer training rows than this share one shape.
 SMALLEST_ROW_BUCKET = 64
-# Neighbours or votes held at once by a caller that keeps neither.
-BLOCK_VALUES = 2**21
+# Roughly the neighbours or votes held at once by a caller that keeps neither.
+BLOCK_VALUES = 2**19
 
 # Shortlists
 

@@ -24,7 +24,8 @@ class KNeighborsClassifierCV(NeighborsVote):
     Attributes
     ----------
     scores_ : ndarray
-        The leave-one-out accuracy of k = 1, 2, ... With several label columns, all must be right.
+        The leave-one-out accuracy of k = 1, 2, ..., with each row weighted by its class_weight.
+        With several label columns all must be right, and their weights are multiplied.
     n_neighbors_ : int
         The smallest k with the best score.
     best_score_ : float
@@ -63,10 +64,14 @@ class KNeighborsClassifierCV(NeighborsVote):
         if self.n_samples_fit_ < 2:
             raise ValueError("Leave-one-out needs at least 2 rows; got 1 sample.")
         largest = min(self.max_neighbors, self.n_samples_fit_ - 1)
-        n_right = np.zeros(largest)
+        by_column = zip(self._multipliers, self._codes, strict=True)
+        importance = np.prod([multipliers[codes] for multipliers, codes in by_column], axis=0)
+        if not importance.any():
+            raise ValueError("class_weight is zero for every row.")
+        earned = np.zeros(largest)
         for rows, found in self._blocks(None, largest, ordered=True):
-            n_right += self._are_right(found, self._codes[:, rows]).sum(axis=1)
-        self.scores_ = n_right / self.n_samples_fit_
+            earned += (self._are_right(found, self._codes[:, rows]) * importance[rows]).sum(axis=1)
+        self.scores_ = earned / importance.sum()
         self.n_neighbors_ = int(self.scores_.argmax()) + 1
         self.best_score_ = float(self.scores_.max())
         return self

@@ -14,22 +14,19 @@ from scipy import sparse
 
 from jaxclf._devices import working_on
 from jaxclf._sharding import mesh_for, place_rows
-from jaxclf._tiling import bucket, dense, round_up
+from jaxclf._tiling import aligned_empty, bucket, dense, power_of_two, round_up
 from jaxclf._tuning import knn as tuning
 from jaxclf._types import Rows
 from jaxclf.knn import _host_distances, _search
 from jaxclf.knn._boxes import fit_boxes
 from jaxclf.knn._metrics import NAMES, NAN_DISTANCE, Metric, MetricLike, resolve
-from jaxclf.knn._plans import Plan, boxes_pay, slots_for
+from jaxclf.knn._plans import Plan, boxes_pay, row_tile, slots_for
 from jaxclf.knn._search import Index, Neighbors
 
 _attempt = jax.jit(_search.attempt, static_argnames=("plan", "dtype"))
 _in_order = jax.jit(_search.in_order)
 _fit_sketches = jax.jit(_search.fit_sketches, static_argnames="metric")
 _nearest_columns = jax.jit(_search.nearest_columns, static_argnames="slots")
-
-# XLA's CPU client uses a NumPy buffer in place if it starts at a multiple of this many bytes.
-_ALIGNMENT = 64
 
 
 class _Rung(NamedTuple):
@@ -73,7 +70,7 @@ class Searcher:
         """
         leave_out = queries is None
         queries = self.rows if queries is None else queries
-        step = max(tuning.BLOCK_VALUES // max(k, spare_values), 1)
+        step = power_of_two(tuning.BLOCK_VALUES // max(k, spare_values))
         for start in range(0, queries.shape[0], step):
             numbers = np.arange(start, min(start + step, queries.shape[0]))
             with working_on(self._device):
@@ -166,7 +163,7 @@ def _prepare(X: Rows, metric: Metric, device: Any) -> tuple[Rows, Index]:
     mesh = mesh_for(device)
     n_shards = 1 if mesh is None else mesh.size
     size = bucket(-(-n_rows // n_shards), tuning.SMALLEST_ROW_BUCKET)
-    size = n_shards * round_up(size, min(size, tuning.sizes().row_tile))
+    size = n_shards * round_up(size, row_tile(size))
     rows = dense(X)
 
     if mesh is None and boxes_pay(metric, X.shape):
@@ -186,9 +183,7 @@ def _padded_copy(rows: np.ndarray, size: int) -> np.ndarray:
     # The dtype must convert to its float without loss, and JAX makes every integer float32.
     is_small = rows.dtype.itemsize <= 2 or rows.dtype == np.float32
     dtype = np.dtype(np.uint8 if rows.dtype == bool else rows.dtype if is_small else np.float64)
-    n_bytes = size * rows.shape[1] * dtype.itemsize
-    buffer = np.empty(n_bytes + _ALIGNMENT, np.uint8)
-    padded = buffer[-buffer.ctypes.data % _ALIGNMENT :][:n_bytes].view(dtype).reshape(size, -1)
+    padded = aligned_empty((size, rows.shape[1]), dtype)
     padded[: len(rows)], padded[len(rows) :] = rows, 0
     return padded
 

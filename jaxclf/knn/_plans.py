@@ -87,8 +87,7 @@ def row_tile(n_rows: int) -> int:
 def kept_filter(metric: Metric, shape: tuple[int, ...]) -> Filter | None:
     """The filter, if any, whose form of the rows is worth making once and keeping."""
     first = _sketch_filters(metric, shape)[0]
-    n_bytes = math.prod(shape) * (2 if first == "bfloat16" else 4)
-    return first if first != "differences" and n_bytes <= tuning.sizes().kept_bytes else None
+    return first if math.prod(shape) <= tuning.sizes().kept_values.get(first, 0) else None
 
 
 def _sketch_filters(metric: Metric, shape: tuple[int, ...]) -> list[Filter]:

@@ -111,14 +111,19 @@ def _scorer(
 ) -> Callable[[Array], Array]:
     """A function from the number of a tile of rows to its (rows, queries) scores."""
     tile, n_tiles = plan.row_tile, len(rows) // plan.row_tile
+    # Factors made for another filter, or padded for another platform's tiles, are of no use.
     factors = sketch.factors
-    is_kept = factors is not None and factors.dtype == _BITS.get(plan.filter, bool)
-    tiles = (rows if factors is None or not is_kept else factors).reshape(n_tiles, tile, -1)
+    if factors is not None and (factors.dtype.name, len(factors)) != (
+        _BITS.get(plan.filter),
+        len(rows),
+    ):
+        factors = None
+    tiles = (rows if factors is None else factors).reshape(n_tiles, tile, -1)
     if plan.filter != "differences":
         right = query_factors(plan.filter, queries)
 
     def scores(number: Array) -> Array:
-        if is_kept:
+        if factors is not None:
             return matmul(tiles[number].view(plan.filter), right, jnp.float32)
         is_row = number * tile + jnp.arange(tile, dtype=jnp.int32) < n_rows
         sketched = _project(metric, sketch.centre, sketch.scale, tiles[number])

@@ -10,6 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from sklearn import neighbors
 from sklearn.datasets import load_svmlight_files
 from sklearn.exceptions import NotFittedError
+from sklearn.utils.class_weight import compute_sample_weight
 
 from jaxclf import KNeighborsClassifier, KNeighborsClassifierCV
 from jaxclf.estimators import _arrays
@@ -141,7 +142,8 @@ def test_cv_scores_are_those_of_leave_one_out(options, n_columns):
     y = y if n_columns == 1 else np.stack([y % 2, X[:, 0] > 0], axis=1)
     tuned = KNeighborsClassifierCV(9, **options).fit(X, y)
     models = [KNeighborsClassifier(k, **options).fit(X, y) for k in range(1, 10)]
-    scores = [model.score(None, y) for model in models]
+    importance = compute_sample_weight("balanced", y) if "class_weight" in options else None
+    scores = [model.score(None, y, importance) for model in models]
     assert_allclose(tuned.scores_, scores)
     assert tuned.n_neighbors_ == np.argmax(scores) + 1
     assert_array_equal(tuned.predict(queries), models[np.argmax(scores)].predict(queries))

@@ -11,6 +11,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from numpy.testing import assert_allclose, assert_array_equal
 
 from jaxclf import knn
+from jaxclf._tuning import knn as tuning
 from tests.knn import oracles
 from tests.knn.oracles import assert_nearest
 from tests.knn.problems import draw, labelled
@@ -37,6 +38,16 @@ def test_search_is_exact_in_float32(kind, scale):
     found = knn.search(knn.build(X), queries, 5)
     assert found.distances.dtype == np.float32
     assert_nearest(found, oracles.distances(X, queries), rtol=1e-6)
+
+
+def test_search_climbs_through_wider_attempts(monkeypatch):
+    monkeypatch.setattr(tuning, "EXHAUSTIVE_RETRY_VALUES", 0)
+    monkeypatch.setattr(tuning, "RETRY_TILE", 8)
+    X, queries = single(*draw(n_rows=700))
+    # The first shortlist cannot hold the first run of ties, nor the second the second.
+    X[:30], X[30:230] = queries[4], queries[5]
+    queries[4:14], queries[14:24] = queries[4], queries[5].copy()
+    assert_nearest(knn.search(X, queries, 5), oracles.distances(X, queries), rtol=1e-6)
 
 
 def test_precomputed_distances():
