@@ -6,12 +6,12 @@ import pytest
 
 import jaxclf
 
-# Defaults, but for a seed and a small grid: these tests are about what surrounds the models.
+# Defaults, but for a seed and small grids: these tests are about what surrounds the models.
 QUICK = {
     "SVC": {},
     "SVCCV": {"Cs": [1.0, 10.0], "gammas": [0.1], "cv": 2},
     "KNeighborsClassifier": {},
-    "KNeighborsClassifierCV": {},
+    "KNeighborsClassifierCV": {"max_neighbors": 5},
     "BasisClassifier": {"random_state": 0},
 }
 
