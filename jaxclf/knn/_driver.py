@@ -47,14 +47,14 @@ class Searcher:
     def __init__(self, X: Rows, metric: MetricLike, options: dict[str, Any], device: Any = None):
         self._device = device
         self._measure: _host_distances.Measure | None = None
-        self._is_graph = metric == "precomputed"
+        self._is_precomputed = metric == "precomputed"
         with working_on(device):
             traced = _traced_metric(metric, options, X.shape[1])
-            if traced is not None and not self._is_graph and not _is_wide(X):
+            if traced is not None and not self._is_precomputed and not _is_wide(X):
                 self.rows, self._index = _prepare(X, traced, device)
                 return
         self.rows = X.copy()
-        if self._is_graph:
+        if self._is_precomputed:
             self._measure = _host_distances.precomputed
         elif traced is None or callable(metric):
             self._measure = _host_distances.by_scipy(self.rows, metric, options)
@@ -96,7 +96,9 @@ class Searcher:
         for rung in self._ladder(k):
             waiting = np.flatnonzero(~is_decided)
             size = _tile_size(len(waiting), rung.query_tile)
-            batches = [waiting[start : start + size] for start in range(0, len(waiting), size)]
+            # Batches are interleaved, so that one speaks for the rest even among sorted queries.
+            n_batches = -(-len(waiting) // size)
+            batches = [waiting[first::n_batches] for first in range(n_batches)]
             with _in_flight(functools.partial(answer, rung, size), batches) as finished:
                 for decided in finished:
                     if decided.mean() < tuning.GIVE_UP_BELOW:
@@ -120,7 +122,7 @@ class Searcher:
     def _check(self, distances: np.ndarray) -> None:
         if distances.min() == -np.inf:
             raise ValueError(NAN_DISTANCE)
-        if self._is_graph and distances.max() == np.inf:
+        if self._is_precomputed and distances.max() == np.inf:
             raise ValueError(
                 f"{distances.shape[1]} neighbors per sample are required, but some rows of the "
                 "sparse precomputed matrix store fewer."

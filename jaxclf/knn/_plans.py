@@ -33,36 +33,40 @@ class Plan(NamedTuple):
 def ladder(metric: Metric, shape: tuple[int, int], k: int, boxed: bool = False) -> list[Plan]:
     """Plans for ``k`` neighbours in a shard of rows of this ``shape``; the last rescores all."""
     n_rows, n_features = shape
-    sizes = tuning.sizes()
     slots = slots_for(k, n_rows)
-
-    plans: list[Plan] = []
-
-    def plan(kind: Filter, width: int, group: int) -> Plan:
-        # Selection holds a few copies of the candidates, and of the runs or boxes they come from.
-        n_values = width * (1 if kind == "none" else max(group, tuning.SELECTION_FANOUT))
-        query_bytes = 28 * n_values + 16 * n_features
-        queries = min(sizes.query_tile, _power_of_two_within(sizes.candidate_bytes / query_bytes))
-        rows = row_tile(n_rows)
-        n_tiles, tile_bytes = -(-n_rows // rows), 4 * queries * rows // group
-        n_segments = -(-n_tiles // max(sizes.minima_bytes // tile_bytes, 1))
-        segment = max(-(-n_tiles // n_segments), -(-width * group // rows))
-        at_once = _power_of_two_within(sizes.rescored_values / (width * group * n_features))
-        groups = max(sizes.rescored_values // (group * n_features), 1)
-        rescale = bool(plans) or metric.p != 2 or kind in ("boxes", "none")
-        return Plan(kind, slots, width, group, rescale, queries, rows, segment, (at_once, groups))
-
     filters: list[Filter] = ["boxes"] if boxed else _sketch_filters(metric, shape)
-    width = _first_width(filters[0], k, n_features) if filters else n_rows
-    while math.prod(shape) > (
-        tuning.EXHAUSTIVE_RETRY_VALUES if plans else tuning.EXHAUSTIVE_VALUES
-    ):
+    width = _first_width(filters[0], k, slots, n_features) if filters else n_rows
+    plans: list[Plan] = []
+    worthwhile_from = tuning.EXHAUSTIVE_VALUES
+    while n_rows * n_features > worthwhile_from:
         group = tuning.LEAF_ROWS if boxed else min(_group_size(shape, width), row_tile(n_rows))
         if 2 * width * group > n_rows:
             break
-        plans.append(plan(filters[min(len(plans), len(filters) - 1)], width, group))
-        width *= tuning.WIDENING
-    return [*plans, plan("none", n_rows, 1)]
+        kind = filters[min(len(plans), len(filters) - 1)]
+        rescale = boxed or metric.p != 2 or len(plans) > 0
+        plans.append(_sized_plan(shape, kind, slots, width, group, rescale))
+        width, worthwhile_from = width * tuning.WIDENING, tuning.EXHAUSTIVE_RETRY_VALUES
+    return [*plans, _sized_plan(shape, "none", slots, n_rows, 1, rescale=True)]
+
+
+def _sized_plan(
+    shape: tuple[int, int], kind: Filter, slots: int, width: int, group: int, rescale: bool
+) -> Plan:
+    """A plan with the largest tiles that the platform's budgets allow."""
+    (n_rows, n_features), sizes = shape, tuning.sizes()
+    # Selection holds a few copies of the candidates, and of the runs or boxes they come from.
+    n_values = width * (1 if kind == "none" else max(group, tuning.SELECTION_FANOUT))
+    query_bytes = 28 * n_values + 16 * n_features
+    queries = min(sizes.query_tile, _power_of_two_within(sizes.candidate_bytes / query_bytes))
+
+    rows = row_tile(n_rows)
+    n_tiles, tile_bytes = -(-n_rows // rows), 4 * queries * rows // group
+    n_segments = -(-n_tiles // max(sizes.minima_bytes // tile_bytes, 1))
+    segment = max(-(-n_tiles // n_segments), -(-width * group // rows))
+
+    groups_at_once = max(sizes.rescored_values // (group * n_features), 1)
+    rescored = _power_of_two_within(groups_at_once / width), groups_at_once
+    return Plan(kind, slots, width, group, rescale, queries, rows, segment, rescored)
 
 
 def slots_for(k: int, n_rows: int) -> int:
@@ -104,10 +108,10 @@ def _sketch_filters(metric: Metric, shape: tuple[int, ...]) -> list[Filter]:
     ]
 
 
-def _first_width(kind: Filter, k: int, n_features: int) -> int:
+def _first_width(kind: Filter, k: int, slots: int, n_features: int) -> int:
     if kind == "boxes":
         side = (k / tuning.LEAF_ROWS) ** (1 / n_features) + tuning.BOX_OVERHANG
-        return _bucket(int(side**n_features))
+        return _bucket(max(int(side**n_features), -(-slots // tuning.LEAF_ROWS)))
     factor, extra = tuning.FIRST_NARROW_WIDTH if kind == "bfloat16" else tuning.FIRST_WIDTH
     return _bucket(int(factor * k) + extra)
 

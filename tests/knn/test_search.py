@@ -70,6 +70,21 @@ def test_boxes(monkeypatch, attempts, kind):
     assert attempts[0].filter == "boxes"
 
 
+def test_boxes_open_enough_leaves_for_a_large_k(attempts):
+    X, queries = draw(n_rows=9000, n_features=1)
+    assert_nearest(fitted(X, 1000).kneighbors(queries), oracles.distances(X, queries))
+    assert attempts[0].filter == "boxes"
+
+
+def test_a_run_of_hard_queries_does_not_slow_the_others(monkeypatch, attempts):
+    set_sizes(monkeypatch, query_tile=32)
+    X, _ = draw()
+    X[:50] = 100.5
+    queries = np.concatenate([X[:32], X[100:388]])
+    assert_nearest(fitted(X).kneighbors(queries), oracles.distances(X, queries))
+    assert [plan.filter for plan in attempts] == ["float32"] * 10 + ["none"]
+
+
 @pytest.mark.parametrize("kind", ["gaussian", "offset", "small integers"])
 def test_ordinary_and_tie_heavy_data_need_one_attempt(attempts, kind):
     X, queries = draw(kind)
