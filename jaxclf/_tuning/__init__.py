@@ -3,6 +3,8 @@
 None of them changes a result beyond rounding or a solver's tolerance.
 """
 
+import os
+
 import jax
 
 # Up to here, compiling another shape costs more than working on twice the rows.
@@ -11,6 +13,18 @@ COARSE_BUCKETS_UP_TO = 2048
 BUCKETS_PER_DOUBLING = 8
 # A compiled loop cannot be interrupted, so drivers return to Python about this often.
 CHUNK_SECONDS = 0.2
+
+
+def cores() -> int:
+    """The cores that this process may use."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def free_bytes() -> int:
+    """The memory left on JAX's current default device; 0 if it does not say, as a CPU does not."""
+    (device,) = jax.numpy.zeros(()).devices()
+    memory = device.memory_stats() or {}
+    return memory.get("bytes_limit", 0) - memory.get("bytes_in_use", 0)
 
 
 def platform() -> str:

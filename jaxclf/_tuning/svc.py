@@ -1,9 +1,7 @@
 """Sizes and thresholds of the SVC's solver and of its predictions."""
 
-import os
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
 from jaxclf import _tuning
@@ -165,13 +163,7 @@ def worth_storing(n_rows: int, n_features: int, cache_bytes: float) -> bool:
     """Whether to form a square kernel matrix once, and keep it on the device."""
     if _on_cpu():
         return n_features >= WIDE and n_rows <= SMALL_PROBLEM and 8 * n_rows**2 <= cache_bytes
-    return 8 * n_rows**2 <= max(cache_bytes, _free_bytes() / 4)
-
-
-def _free_bytes() -> int:
-    (device,) = jax.numpy.zeros(()).devices()
-    memory = device.memory_stats() or {}
-    return memory.get("bytes_limit", 0) - memory.get("bytes_in_use", 0)
+    return 8 * n_rows**2 <= max(cache_bytes, _tuning.free_bytes() / 4)
 
 
 def host_products(n_rows: int, n_features: int) -> bool:
@@ -191,9 +183,7 @@ def padded_rows(n_rows: int) -> int:
 
 def workers(n_rows: int) -> int:
     """Threads that solve batches of problems: one problem keeps only one core busy."""
-    if not _on_cpu() or n_rows < 400:
-        return 1
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return _tuning.cores() if _on_cpu() and n_rows >= 400 else 1
 
 
 def batch_size(n_problems: int, n_rows: int, row_width: int, n_workers: int) -> int:
