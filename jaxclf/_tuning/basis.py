@@ -74,6 +74,14 @@ FEWEST_UNUSUAL = 16
 USUAL_VALUE_SAMPLE = 31
 # A rarer column is scaled as if it were this common: its values stay near 2, and not √rows.
 RAREST_SHARE = 0.25
+# Among OUTLIER_SAMPLE rows, take the departure from the usual value that only OUTLIER_SHARE of
+# the departures exceed. An outlier is OUTLIER_DISTANCE times as far: 16 deviations of a Gaussian.
+OUTLIER_SAMPLE = 256
+OUTLIER_SHARE = 0.1
+OUTLIER_DISTANCE = 10
+# Until it has seen this many rows, a scaling widens to keep new values within the reach below.
+PROVISIONAL_ROWS = 64
+PROVISIONAL_REACH = 3
 
 # float32 scores are trusted to this many roundings of the sum of their terms' magnitudes.
 ROUNDING_ALLOWANCE = 8
@@ -113,8 +121,8 @@ DESCENT_STEP = 2.0
 def l2(n_rows: float, n_features: float) -> float:
     """The penalty for rows of weight 1.
 
-    It is strongest for some hundreds of rows with a dozen features or more, which overfit most.
+    It is strongest for up to 160 rows a feature and a dozen features or more, which overfit most.
     Few features need the curvature that it would flatten, a handful of rows cannot outweigh it,
     and many rows for each feature need little of it.
     """
-    return min(5, n_features**2 / 40, n_rows / 40, max(80 * n_features / n_rows, 1))
+    return min(5, n_features**2 / 40, n_rows / 40, max(800 * n_features / n_rows, 1))

@@ -26,6 +26,8 @@ def weighted_rows(X: Rows, codes: np.ndarray, weights: np.ndarray) -> Data:
     """The rows that have weight. The others then affect nothing, not even the batches."""
     if not weights.any():
         raise ValueError("sample_weight and class_weight leave no row with any weight.")
+    if weights.max() > np.finfo(np.float64).max / len(weights):
+        raise ValueError("sample_weight and class_weight are too large to add up; scale them down.")
     return Data(X, codes, weights, np.flatnonzero(weights))
 
 

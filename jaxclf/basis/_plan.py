@@ -35,13 +35,17 @@ class Plan:
         return self.solver == "gd" and self.init == "textbook"
 
     @property
+    def is_stream(self) -> bool:
+        return self.weight_seen is not None
+
+    @property
     def keeps_moments(self) -> bool:
         """Whether Adam's state is kept for the next call, which would else begin with a jolt."""
-        return self.solver == "adam" and (self.warm_start or self.weight_seen is not None)
+        return self.solver == "adam" and (self.warm_start or self.is_stream)
 
     @property
     def anneals(self) -> bool:
-        return self.solver == "adam" and self.weight_seen is None
+        return self.solver == "adam" and not self.is_stream
 
 
 def resolved(plan: Plan, data: Data) -> Plan:
@@ -82,7 +86,7 @@ def usual_epochs(plan: Plan, n_rows: int) -> int:
 def _suits_lbfgs(plan: Plan, data: Data) -> bool:
     is_small = len(data.rows) <= tuning.LBFGS_ROWS and plan.n_hidden <= tuning.FEW_UNITS
     # L-BFGS would ignore a step size or a batch size, so setting one asks for Adam.
-    is_free = plan.learning_rate == plan.batch_size == "auto" and plan.weight_seen is None
+    is_free = plan.learning_rate == plan.batch_size == "auto" and not plan.is_stream
     return is_small and is_free and not stays_sparse(data.X)
 
 

@@ -4,7 +4,6 @@ import dataclasses
 from typing import NamedTuple
 
 import numpy as np
-from scipy import sparse
 
 from jaxclf._tiling import dense
 from jaxclf._tuning import basis as tuning
@@ -31,7 +30,8 @@ def measure(data: Data) -> Scaling:
     """The scaling for shuffled ``data``."""
     X = data.X
     if stays_sparse(X):
-        return _by_magnitude(X[data.rows])
+        origin = np.zeros(X.shape[1])
+        return Scaling(origin, _by_magnitude(data, slice(None), origin))
     sample = data.rows[: tuning.SCALING_SAMPLE]
     centre, factor, unusual = _moments(dense(X[sample]), data.weights[sample])
     rare = np.flatnonzero(unusual < tuning.FEWEST_UNUSUAL)
@@ -47,12 +47,16 @@ def extended(scaling: Scaling, data: Data) -> Scaling:
     idle = np.flatnonzero(scaling.factor == 0)
     if len(idle) == 0:
         return scaling
-    columns = data.X[:, idle][data.rows]
-    if scaling.centre[idle].any():
-        columns = dense(columns) - scaling.centre[idle]
     factor = scaling.factor.copy()
-    factor[idle] = _by_magnitude(columns, _NOISE * np.abs(scaling.centre[idle])).factor
+    factor[idle] = _by_magnitude(data, idle, scaling.centre[idle])
     return Scaling(scaling.centre, factor)
+
+
+def widened(scaling: Scaling, data: Data) -> Scaling:
+    """Lower the factors that would send a row of ``data`` far from the centre."""
+    widest = _by_magnitude(data, slice(None), scaling.centre)
+    limit = np.where(widest > 0, tuning.PROVISIONAL_REACH * widest, np.inf)
+    return Scaling(scaling.centre, np.minimum(scaling.factor, limit))
 
 
 def fold(params: Params, scaling: Scaling) -> Params:
@@ -80,6 +84,7 @@ def _moments(X: Rows, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.n
         # Measured from the usual value and in units of the widest departure, sums neither cancel
         # nor overflow.
         columns -= usual[:, None]
+        _ignore_outliers(columns)
         widest = np.maximum(columns.max(axis=1), -columns.min(axis=1))
         unit = _reciprocal(widest, _NOISE * np.abs(usual))
         columns *= unit[:, None]
@@ -94,11 +99,20 @@ def _moments(X: Rows, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.n
     return centre, factor, counts
 
 
-def _by_magnitude(X: Rows, floor: np.ndarray | float = 0) -> Scaling:
-    """Divide each column by its largest magnitude, which keeps zeros zero."""
-    largest = abs(X.astype(np.float64)).max(axis=0)
-    largest = largest.toarray().ravel() if sparse.issparse(largest) else largest
-    return Scaling(np.zeros(X.shape[1]), _reciprocal(largest, floor))
+def _ignore_outliers(departures: np.ndarray) -> None:
+    """Zero the far departures, such as -999 for "missing", which would flatten their column."""
+    sizes = np.sort(np.abs(departures[:, : tuning.OUTLIER_SAMPLE]))
+    counts = np.count_nonzero(sizes, axis=1)
+    ordinary = sizes[np.arange(len(sizes)), -1 - (tuning.OUTLIER_SHARE * counts).astype(int)]
+    limits = np.where(counts < tuning.FEWEST_UNUSUAL, np.inf, ordinary)
+    departures[np.abs(departures) / tuning.OUTLIER_DISTANCE > limits[:, None]] = 0
+
+
+def _by_magnitude(data: Data, columns: np.ndarray | slice, centre: np.ndarray) -> np.ndarray:
+    """The factors that bring the ``columns``' largest departures from ``centre`` to 1."""
+    X = data.X[:, columns][data.rows].astype(np.float64, copy=False)
+    highest, lowest = (dense(end).ravel() for end in (X.max(axis=0), X.min(axis=0)))
+    return _reciprocal(np.maximum(highest - centre, centre - lowest), _NOISE * np.abs(centre))
 
 
 def _reciprocal(values: np.ndarray, floor: np.ndarray | float = 0) -> np.ndarray:

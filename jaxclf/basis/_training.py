@@ -28,6 +28,7 @@ class Model(NamedTuple):
     params: Params
     """For raw rows, in float64."""
     scaling: Scaling
+    rows_seen: int
     optimizer_state: list[np.ndarray]
     """The leaves of Adam's state if training is meant to go on, and otherwise empty."""
 
@@ -96,7 +97,9 @@ def train(
 
     kept_state = jax.tree.leaves(descent.state.opt_state) if plan.keeps_moments else []
     with np.errstate(invalid="ignore"):
-        model = Model(_scaling.fold(of_best(params), scaling), scaling, of_best(kept_state))
+        for_raw_rows = _scaling.fold(of_best(params), scaling)
+    rows_seen = len(data.rows) + (0 if previous is None else previous.rows_seen)
+    model = Model(for_raw_rows, scaling, rows_seen, of_best(kept_state))
     losses = [] if validation is None else [float(row[best]) for row in validation.losses]
     costs = [float(row[best]) for row in descent.costs]
     return Outcome(model, status, costs, losses, float(final_costs[best]))
@@ -128,6 +131,9 @@ def _first_params(
     if previous is not None:
         scaling = _scaling.extended(previous.scaling, data)
         starts = [_scaling.unfold(previous.params, scaling)]
+        if plan.is_stream and plan.standardize and previous.rows_seen < tuning.PROVISIONAL_ROWS:
+            # After unfolding, so that units which a narrow scale made steep are flattened with it.
+            scaling = _scaling.widened(scaling, data)
     else:
         scaling = _scaling.measure(data) if plan.standardize else _scaling.identity(n_features)
         starts = [

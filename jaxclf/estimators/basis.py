@@ -50,6 +50,7 @@ class BasisClassifier(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Classif
     """
 
     params_: Params
+    _rows_seen: int
     _optimizer_state: list[np.ndarray]
     _parameter_constraints = {
         **Classifier._parameter_constraints,
@@ -210,7 +211,6 @@ class BasisClassifier(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Classif
         self.loss_curve_: list[float] = []
         self.validation_loss_curve_: list[float] = []
         self._weight_seen = 0.0
-        self._optimizer_state = []
 
     def _encode(self, y: np.ndarray, name: str) -> np.ndarray:
         unknown = ~np.isin(y, self.classes_)
@@ -250,12 +250,13 @@ class BasisClassifier(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Classif
         if goes_on:
             if (self.n_hidden, self.activation) != (len(self.params_.c), self.params_.activation):
                 raise ValueError("n_hidden and activation cannot change while training goes on.")
-            previous = Model(self.params_, self._scaling(), self._optimizer_state)
+            previous = Model(self.params_, self._scaling(), self._rows_seen, self._optimizer_state)
         with Monitor(type(self).__name__, verbose=self.verbose, max_time=self.max_time) as monitor:
             n_classes, mesh = len(self.classes_), mesh_for(self.device)
             outcome = train(data, held_out, n_classes, plan, previous, rng, monitor, mesh)
         _explain(outcome, plan, len(data.rows))
-        self.params_, (self._centre, self._factor), self._optimizer_state = outcome.model
+        self.params_, scaling, self._rows_seen, self._optimizer_state = outcome.model
+        self._centre, self._factor = scaling
         self.loss_curve_ = self.loss_curve_ + outcome.costs
         self.validation_loss_curve_ = self.validation_loss_curve_ + outcome.validation_losses
         self.n_iter_ = len(outcome.costs)
@@ -273,13 +274,15 @@ class BasisClassifier(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Classif
 
 def _explain(outcome: Outcome, plan: Plan, n_rows: int) -> None:
     """Raise or warn, with advice, if the fit did not end well."""
-    step_advice = f"Lower the step size (learning_rate={plan.learning_rate:g}) or standardise X."
+    advice = "Clip the outliers of X" if plan.standardize else "Set standardize=True"
+    if plan.solver != "lbfgs":
+        advice += f", or lower the step size (learning_rate={plan.learning_rate:g})"
     if not np.isfinite(outcome.final_cost):
-        raise ValueError(f"Training diverged: the cost is not finite. {step_advice}")
+        raise ValueError(f"Training diverged: the cost is not finite. {advice}.")
     usual = usual_epochs(plan, n_rows)
-    was_cut_short = plan.tol > 0 and plan.max_iter < usual and plan.weight_seen is None
+    was_cut_short = plan.tol > 0 and plan.max_iter < usual and not plan.is_stream
     if outcome.status == Status.DIVERGED:
-        message = f"Training diverged: the cost ended above its start. {step_advice}"
+        message = f"Training diverged: the cost ended above its start. {advice}."
     elif outcome.status == Status.TIME_LIMIT:
         message = f"max_time ran out in epoch {len(outcome.costs)} of {plan.max_iter}; raise it."
     elif outcome.status == Status.STEP_LIMIT and was_cut_short:

@@ -45,6 +45,45 @@ def test_units_and_offsets_do_not_matter(scale, offset):
     assert_allclose(oracles.decisions(model.params_, moved), expected, atol=2e-3)
 
 
+@pytest.mark.parametrize(("every", "value"), [(240, 1e6), (20, -999)])
+def test_outliers_do_not_flatten_their_column(every, value):
+    X, y = quadrants()
+    X[::every, 0] = value
+    assert_allclose(1 / scaling_of(X).factor[0], np.std(X[X[:, 0] != value, 0]), rtol=0.05)
+    assert classifier().fit(X, y).score(*quadrants(seed=1)) > 0.93
+
+
+def test_a_stream_outgrows_the_scale_of_its_first_rows():
+    X, y = quadrants()
+    model = classifier().partial_fit([[0, 0], [1e-6, 1e-6]], [0, 1], classes=[0, 1])
+    parts = np.array_split(np.arange(len(y)), 4)
+    for part in parts * 75:
+        model.partial_fit(X[part], y[part])
+    assert model.score(*quadrants(seed=1)) > 0.9
+    before = model.decision_function(X)
+    model.set_params(learning_rate=1e-30).partial_fit(1e3 * X[parts[0]], y[parts[0]])
+    assert_allclose(model.decision_function(X), before, atol=1e-4)
+
+
+def test_values_that_float32_cannot_hold_are_named():
+    X, y = quadrants()
+    far = X.copy()
+    far[0] = 1e60
+    for call in (
+        lambda: classifier().fit(far, y),
+        lambda: classifier().fit(X, y, X_val=far, y_val=y),
+        lambda: classifier(standardize=False).fit(1e50 * X, y),
+    ):
+        with pytest.raises(ValueError, match="too large for float32"):
+            call()
+
+
+def test_float32_columns_too_small_to_invert_are_scaled():
+    X, y = quadrants()
+    tiny = np.float32(1e-40 * X)
+    assert classifier().fit(tiny, y).score(np.float64(tiny), y) > 0.93
+
+
 def test_a_column_that_never_varied_is_ignored():
     X, y = quadrants()
     X[:, 1] = 7

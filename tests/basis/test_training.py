@@ -197,6 +197,7 @@ def test_a_stream_keeps_adams_state():
         (lambda X, y: classifier(early_stopping=True).fit(X[:3], y[:3]), "two rows"),
         (lambda X, y: classifier().fit(X, 0 * y), "one class"),
         (lambda X, y: classifier(class_weight={0: 0, 1: 0, 2: 0}).fit(X, y), "class_weight"),
+        (lambda X, y: classifier().fit(X, y, np.full(len(y), 1e307)), "sample_weight"),
         (lambda X, y: classifier(activation=(np.sin,)).fit(X, y), "activation"),
     ],
 )
