@@ -17,7 +17,7 @@ class Status(enum.IntEnum):
     STALLED = 4
     """Progress became too slow ever to reach ``tol``: scale the data or regularise more."""
     NOT_SEPARABLE = 5
-    """A hard margin was asked for and none exists: use a finite ``C``."""
+    """There is no hard margin that this precision can resolve: use a finite ``C``."""
     DIVERGED = 6
     """A value overflowed, or the cost ended above its start."""
     INVALID_INPUT = 7

@@ -22,7 +22,7 @@ __all__ = ["RBF", "Kernel", "Linear", "Polynomial", "Sigmoid"]
 
 
 class Kernel(abc.ABC):
-    """The base of all kernels."""
+    """The base of the four kernels. For another kernel, give `SVC` a function."""
 
     gamma: Any
     """None, inside the library, means that the rows are already weighted."""

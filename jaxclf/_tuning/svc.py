@@ -25,6 +25,8 @@ LARGE_PROBLEM = 50_000
 PRESUMED_EASY = 1024
 # From this many features, a CPU reads a stored kernel value faster than it computes one.
 WIDE = 200
+# Working sets in the first call for an easy problem, before any has been timed.
+FIRST_EASY_SETS = 16
 # Blocks solved within one shortlist, by bytes in a float. It bounds the wait for Ctrl-C.
 BLOCKS_PER_SHORTLIST = {4: 48, 8: 12}
 
@@ -42,6 +44,8 @@ FLOAT32_KERNEL_ERROR = 1e4
 FLOAT32_GRADIENT_ERROR = 1e6
 # Nor with C or kernel values beyond this or its inverse, since they get squared and multiplied.
 FLOAT32_RANGE = 1e9
+# Rows, at least, that the data's centre is estimated from.
+CENTRE_SAMPLE = 100
 # With squared norms above this, even float64 needs direct differences for the RBF kernel.
 DIRECT_DIFFERENCE_NORM = 1e6
 # Below this many multiplications, a prediction saves less in float32 than the compilation costs.
@@ -55,10 +59,12 @@ REPEATED_SHARE = 0.15
 FINGERPRINT_FEATURES = 128
 # Sparse data with at most this many cells for each stored value is faster made dense.
 DENSE_CELLS_PER_VALUE = 32
-# Multiplications in one float64 product; more are split, so that Ctrl-C is heard.
+# Multiplications in one float64 product; more are split, so that no call is long.
 PRODUCT_WORK = 3e10
 # A kernel value's exponential costs about as much as this many features.
 FEATURES_PER_EXPONENTIAL = 100
+# Support vectors are padded to at least this many, so that a grid of models shares its code.
+FEWEST_VECTORS = 2048
 # Kernel values that the host computes at once.
 HOST_TILE = 2**21
 
@@ -206,11 +212,6 @@ def vector_tile(n_vectors: int, n_classes: int) -> int:
     if n_vectors >= 512 * n_classes:
         return 256 if _on_cpu() else 4096
     return 64 if n_classes <= 64 else 8
-
-
-def first_chunk(n_rows: int) -> int:
-    """Working sets in the first call, before any has been timed."""
-    return 16 if n_rows <= SMALL_PROBLEM else 1
 
 
 def share_a_shape(lengths: np.ndarray) -> int:

@@ -1,38 +1,24 @@
 """The predicting half of `SVC` and `SVCCV`."""
 
-import warnings
-from numbers import Integral, Real
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 from scipy import sparse
-from sklearn.exceptions import ConvergenceWarning
-from sklearn.utils._param_validation import Interval, StrOptions
 from sklearn.utils.validation import check_is_fitted
 
 from jaxclf import kernels
 from jaxclf._devices import working_on
 from jaxclf._memory import require_memory
-from jaxclf._monitor import Monitor
 from jaxclf._sharding import mesh_for
-from jaxclf._status import Status
 from jaxclf._tiling import dense
 from jaxclf._types import Rows
 from jaxclf.estimators._arrays import answers_in_kind
 from jaxclf.estimators._base import (
-    CLASS_WEIGHT_CONSTRAINT,
     Classifier,
-    check_weights,
-    class_multipliers,
-    fitting,
-    require_two_classes,
 )
-from jaxclf.svc._gamma import scale_gamma
 from jaxclf.svc._host_kernels import AnyKernel
-from jaxclf.svc._one_vs_one import Fit, Machine, Trainer, normals, spread
+from jaxclf.svc._one_vs_one import Machine, normals
 from jaxclf.svc._predictor import Predictor, class_scores, pair_values
-from jaxclf.svc._rounds import Stopping
-from jaxclf.svc._sources import Limits
 
 
 class KernelMachine(Classifier):
@@ -55,14 +41,14 @@ class KernelMachine(Classifier):
     @answers_in_kind
     def decision_function(self, X: Any) -> np.ndarray:
         """One value for two classes; else a score for each class, or with "ovo" for each pair."""
-        return self._decision_values(self._check_queries(X, **self._input_options(X)))
+        return self._decision_values(self._check_queries(X))
 
     @answers_in_kind
     def predict(self, X: Any) -> np.ndarray:
         """The class that wins the most pairs."""
         if self.break_ties and self.decision_function_shape == "ovo":
             raise ValueError("break_ties must be False when decision_function_shape is 'ovo'.")
-        X = self._check_queries(X, **self._input_options(X))
+        X = self._check_queries(X)
         if self.break_ties and len(self.classes_) > 2:
             return self.classes_[self._decision_values(X).argmax(1)]
         with working_on(self.device):
@@ -84,13 +70,27 @@ class KernelMachine(Classifier):
         tags.input_tags.sparse = self.kernel != "precomputed"
         return tags
 
-    def _input_options(self, X: Any) -> dict[str, Any]:
+    def _readable(self, X: Any) -> tuple[Any, dict[str, Any]]:
+        """``X``, and the options to validate it with."""
         if self.kernel == "precomputed":
-            return {}
-        if callable(self.kernel) and not isinstance(self.kernel, kernels.Kernel):
-            # A caller's kernel may compare texts or other objects.
-            return {"accept_sparse": "csr", "dtype": None, "ensure_2d": np.ndim(X) != 1}
-        return {"accept_sparse": "csr"}
+            return X, {}
+        if not callable(self.kernel) or isinstance(self.kernel, kernels.Kernel):
+            return X, {"accept_sparse": "csr"}
+        # A caller's kernel may compare texts, or sequences of unequal length.
+        try:
+            is_table = np.ndim(X) != 1
+        except ValueError:
+            X, is_table = np.fromiter(X, object), False
+        checks = {"ensure_2d": is_table, "ensure_all_finite": is_table}
+        return X, {"accept_sparse": "csr", "dtype": None, **checks}
+
+    def _check_training(self, X: Any, y: Any, **options: Any) -> tuple[Rows, np.ndarray]:
+        X, own = self._readable(X)
+        return super()._check_training(X, y, **own, **options)
+
+    def _check_queries(self, X: Any, **options: Any) -> Rows:
+        X, own = self._readable(X)
+        return super()._check_queries(X, **own, **options)
 
     def _kernel(self) -> AnyKernel:
         named = {

@@ -28,12 +28,14 @@ from jaxclf.svc._sources import Limits
 
 _SCALE = "Scale the features (for example with StandardScaler)"
 _ERRORS = {
-    Status.NOT_SEPARABLE: "The classes cannot be separated by a hard margin. Use a finite C.",
+    Status.NOT_SEPARABLE: (
+        "The classes cannot be separated by any margin that float64 can resolve. Use a finite C."
+    ),
     Status.DIVERGED: f"Kernel values overflow float64. {_SCALE}, or lower gamma, degree or C.",
 }
 _ADVICE = {
     Status.STEP_LIMIT: "max_iter ran out. Raise it, or scale the features.",
-    Status.TIME_LIMIT: "max_time ran out. Raise it, or fit again with warm_start=True.",
+    Status.TIME_LIMIT: "max_time ran out, so predictions may be poor. Raise it, or use warm_start.",
     Status.PRECISION_LIMIT: f"Rounding in float64 hides the rest. {_SCALE}, lower C or raise tol.",
     Status.STALLED: f"Progress had all but stopped. {_SCALE}, lower C or raise tol.",
 }
@@ -154,7 +156,7 @@ class SVC(KernelMachine):
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Fit every pair of classes. A row's cost is C × its weight × its class's weight."""
         with self._monitor() as monitor:
-            X, y = self._check_training(X, y, **self._input_options(X))
+            X, y = self._check_training(X, y)
             classes, codes = np.unique(y, return_inverse=True)
             start = self._start(classes, X.shape[0])
             weights = self._prepare(X, classes, codes, check_weights(sample_weight, X))

@@ -1,8 +1,9 @@
 """An SVC that chooses C and gamma by cross-validation."""
 
+import inspect
 import itertools
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from numbers import Real
 from typing import Any, NamedTuple, Self
 
@@ -121,9 +122,12 @@ class SVCCV(KernelMachine):
             raise ValueError("Cs and gammas must each hold at least one value.")
         for params in grid:
             self._candidate(**params)._validate_params()
-        X, y = self._check_training(X, y, **self._input_options(X))
+        X, y = self._check_training(X, y)
         weights = None if sample_weight is None else check_weights(sample_weight, X)
         splits = list(check_cv(self.cv, y, classifier=True).split(X, y, to_host(groups)))
+
+        if not splits:
+            raise ValueError("cv gave no splits.")
 
         scores = np.full((len(Cs), len(gammas), len(splits)), np.nan)
         with Monitor("SVCCV", verbose=bool(self.verbose)) as monitor:
@@ -150,7 +154,12 @@ class SVCCV(KernelMachine):
         rows = np.arange(len(y))
         base = np.ones(len(y)) if weights is None else weights
         fold_weights = [base * np.bincount(rows[train], minlength=len(y)) for train, _ in splits]
-        scorer = check_scoring(self._candidate(), self.scoring)
+        for fold, fold_weight in enumerate(fold_weights):
+            if len(np.unique(codes[fold_weight > 0])) < 2:
+                raise ValueError(
+                    f"Two classes are needed, but fold {fold} trains on only one class."
+                )
+        score = self._scorer(data)
         for g, gamma in enumerate(gammas):
             models = [self._candidate(gamma=gamma) for _ in splits]
             full = [
@@ -174,9 +183,22 @@ class SVCCV(KernelMachine):
                             message = f"C={Cs[c]}, gamma={gamma} is scored as NaN: {error}"
                             warnings.warn(message, FitFailedWarning, stacklevel=4)
                             continue
-                        test = splits[f][1]
-                        options = {} if weights is None else {"sample_weight": weights[test]}
-                        yield (c, g, f), scorer(models[f], X[test], y[test], **options)
+                        yield (c, g, f), score(models[f], splits[f][1])
+
+    def _scorer(self, data: _Data) -> Callable[[SVC, np.ndarray], float]:
+        X, y, weights, _ = data
+        scorer = check_scoring(self._candidate(), self.scoring)
+        if hasattr(scorer, "_accept_sample_weight"):
+            takes_weights = scorer._accept_sample_weight()
+        else:
+            takes_weights = "sample_weight" in inspect.signature(scorer).parameters
+        if weights is not None and takes_weights:
+            return lambda model, rows: scorer(model, X[rows], y[rows], sample_weight=weights[rows])
+        if weights is not None:
+            warnings.warn(
+                "The scorer takes no sample_weight, so scores are not weighted.", stacklevel=5
+            )
+        return lambda model, rows: scorer(model, X[rows], y[rows])
 
     def _record(self, grid: list[dict[str, Any]], scores: np.ndarray) -> None:
         means = scores.mean(1)

@@ -34,9 +34,9 @@ def solve(source: Source, tasks: Sequence[Task], stopping: Stopping, device: Any
 
     def solve_group(members: np.ndarray, shape: tuple[int, int]) -> list[Solution]:
         def report(violations: np.ndarray) -> None:
-            violations = np.fmax(violations[: len(members)], stopping.tol)
+            violations = np.fmax(violations[: len(members)], 0)
             digits = math.log(2 / min(stopping.tol, 1))
-            progress[members] = np.clip(np.log(2 / violations) / digits, 0, 1)
+            progress[members] = np.clip(np.log(2 / violations.clip(stopping.tol)) / digits, 0, 1)
             stopping.monitor.report(progress.mean(), f"violation {violations.max():.1e}")
 
         batch, places = _pack(source, [tasks[t] for t in members], shape, masked)
@@ -66,7 +66,7 @@ def _groups(source: Source, lengths: np.ndarray) -> Iterator[tuple[np.ndarray, t
     waiting = np.argsort(-lengths, kind="stable")
     while len(waiting):
         longest = int(lengths[waiting[0]])
-        n_rows = len(source.error_scale) if source.masks_rows else tuning.padded_rows(longest)
+        n_rows = len(source.scales.own) if source.masks_rows else tuning.padded_rows(longest)
         alike = tuning.share_a_shape(lengths[waiting])
         size = tuning.batch_size(alike, n_rows, source.row_width, source.workers)
         n_batches = -(-alike // size)
@@ -79,7 +79,7 @@ def _pack(
     source: Source, tasks: list[Task], shape: tuple[int, int], masked: bool
 ) -> tuple[Batch, list[Any]]:
     """The batch, and where each task's rows are in it."""
-    padding = np.minimum(np.arange(shape[1], dtype=np.int32), len(source.error_scale) - 1)
+    padding = np.minimum(np.arange(shape[1], dtype=np.int32), len(source.scales.own) - 1)
     batch = Batch(np.tile(padding, (shape[0], 1)), *np.zeros((3, *shape)))
     places = [task.rows if masked else slice(len(task.rows)) for task in tasks]
     for p, (task, place) in enumerate(zip(tasks, places, strict=True)):

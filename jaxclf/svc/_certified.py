@@ -50,8 +50,9 @@ def solve(
         """For each row, the norm of the terms of its gradient, in units of its error scale."""
         if not isinstance(points.kernel, RBF):
             return jnp.linalg.norm(beta)
-        squared = Computed(points.X, 2 * points.norms, RBF(2 * points.kernel.gamma))
-        return jnp.sqrt(squared.matvec(every_row, beta**2, plan.tile))
+        squared = Computed(points.X, 2 * points.norms, RBF(2 * jnp.asarray(points.kernel.gamma)))
+        # A row's own term always counts, though rounding can make a far row's come out as 0.
+        return jnp.sqrt(jnp.maximum(squared.matvec(every_row, beta**2, plan.tile), beta**2))
 
     def next_round(last: _Round) -> _Round:
         # The first round takes no steps: it only measures the starting point.
@@ -86,8 +87,7 @@ def solve(
     zero, nothing = jnp.int32(0), jnp.zeros((), y.dtype)
     first = _Round(beta, -y, nothing, nothing, zero, zero, jnp.array(True))
     last = lax.while_loop(unfinished, next_round, first)
-    # The two margins are 2 apart, so a smaller violation shows that the classes are separated.
-    overlapping = jnp.isinf(upper).any() & (last.violation + last.allowance >= 2)
+    overlapping = optimality.overlaps(last.violation + last.allowance, upper)
     status = jnp.select(
         [~jnp.isfinite(last.gradient).all(), proven(last), overlapping, last.steps >= limit],
         [Status.DIVERGED, Status.CONVERGED, Status.NOT_SEPARABLE, Status.STALLED],

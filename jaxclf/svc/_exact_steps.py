@@ -26,9 +26,9 @@ def centre(values: Array, face: Array) -> Array:
 
 def face_inverse(K: Array, face: Array, ridge: Array | float) -> Array:
     """The inverse of K + ridge on the range of `centre`, and 0 off it; NaN if there is none."""
-    size = jnp.abs(K.diagonal()).max() + jnp.finfo(K.dtype).tiny ** 0.5
+    size = jnp.where(face, jnp.abs(K.diagonal()), 0).max() + jnp.finfo(K.dtype).tiny ** 0.5
     # The last two terms only fill in the directions that `centre` removes.
-    matrix = centre(centre(K / size, face).T, face) + (face[:, None] & face) / K.dtype.type(len(K))
+    matrix = centre(centre(K, face).T, face) / size + (face[:, None] & face) / K.dtype.type(len(K))
     matrix += jnp.diag(jnp.where(face, ridge * jnp.finfo(K.dtype).eps, 1).astype(K.dtype))
     factor = lax.linalg.cholesky(matrix, symmetrize_input=False)
     root = centre(solve_triangular(factor, jnp.eye(len(K), dtype=K.dtype), lower=True), face)

@@ -11,7 +11,7 @@ from jax.sharding import Mesh
 from jaxclf._pytrees import pytree
 from jaxclf._sharding import place_rows
 from jaxclf._tiling import aligned_empty
-from jaxclf._tuning.svc import DIRECT_DIFFERENCE_NORM
+from jaxclf._tuning.svc import CENTRE_SAMPLE, DIRECT_DIFFERENCE_NORM
 from jaxclf.kernels import RBF, Kernel, Linear
 from jaxclf.svc._operators import Computed
 
@@ -48,7 +48,9 @@ class Frame(NamedTuple):
 def framed(X: np.ndarray, kernel: Kernel, size: int, mesh: Mesh | None) -> tuple[Frame, Computed]:
     """A good frame for ``X``, and ``X`` in it: on the device, in float64, padded to ``size``."""
     nowhere = np.zeros(X.shape[1])
-    origin = X.mean(0, dtype=np.float64) if can_centre(kernel) else nowhere
+    # A median, since one far row would drag the mean away from all the others.
+    sample = X[:: max(len(X) // CENTRE_SAMPLE, 1)].astype(np.float64)
+    origin = np.median(sample, axis=0) if can_centre(kernel) else nowhere
     # With gamma inside the rows, they are of a size that float32 can hold.
     frame = Frame(_without_gamma(kernel), origin, np.sqrt(nowhere + kernel.gamma))
     # The same as frame.place, but in one buffer and with nothing to compile.

@@ -11,6 +11,8 @@ _TILE = 2**16
 
 def scale_gamma(X: Rows, weights: np.ndarray) -> float:
     """1 / (features × the variance of all values), with rows counted by weight; 1 if constant."""
+    if not weights.all():
+        X, weights = X[weights > 0], weights[weights > 0]
     shares = weights / weights.sum() / X.shape[1]
     with np.errstate(over="ignore", invalid="ignore", divide="ignore"):
         variance = _sparse_variance(X, shares) if sparse.issparse(X) else _variance(X, shares)
@@ -22,7 +24,7 @@ def scale_gamma(X: Rows, weights: np.ndarray) -> float:
 
 def _variance(X: np.ndarray, shares: np.ndarray) -> float:
     # Measured from a value of the data, an offset costs no digits and a constant gives exactly 0.
-    reference = np.float64(X[shares.argmax(), 0])
+    reference = np.float64(X[0, 0])
     mean = square = 0.0
     step = max(_TILE // X.shape[1], 1)
     for start in range(0, len(X), step):

@@ -2,13 +2,14 @@
 
 import functools
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+from scipy import sparse
 
 from jaxclf._tuning import svc as tuning
 from jaxclf._types import Rows
-from jaxclf.kernels import Kernel
+from jaxclf.kernels import Kernel, Linear
 from jaxclf.svc._host_kernels import (
     AnyKernel,
     Entries,
@@ -17,8 +18,9 @@ from jaxclf.svc._host_kernels import (
     sparse_norms,
     tiles,
 )
+from jaxclf.svc._operators import Stored
 from jaxclf.svc._row_cache import RowCache, stepped
-from jaxclf.svc._sources import Limits
+from jaxclf.svc._sources import Limits, Scales, scales_of
 from jaxclf.svc._working_set import Advance
 
 
@@ -40,11 +42,11 @@ class HostSource:
             self._entries = lambda rows, columns: kernel_values(kernel, X[rows], X[columns])
             parts = (kernel_values(kernel, X[tile], X) for tile in tiles(np.arange(n_rows), n_rows))
         if isinstance(kernel, Kernel):
-            norms = sparse_norms(X, kernel)
-            self.error_scale = kernel.error_scale(norms, norms.max())
+            self.scales = scales_of(kernel, sparse_norms(X, kernel), n_rows)
         else:
-            sizes = [np.maximum(1.0 * part.max(1), -1.0 * part.min(1)) for part in parts]
-            self.error_scale = np.concatenate(sizes, dtype=np.float64)
+            largest = [np.maximum(1.0 * part.max(1), -1.0 * part.min(1)) for part in parts]
+            sizes = np.concatenate(largest, dtype=np.float64)
+            self.scales = Scales(sizes, sizes, np.median(sizes))
 
     def solver(self, rows: np.ndarray, dtype: np.dtype, easy: bool) -> Advance:
         share = self._limits.cache_bytes / len(rows)
@@ -63,6 +65,43 @@ class HostSource:
 
     def products(self, rows: np.ndarray, wanted: np.ndarray, beta: np.ndarray) -> np.ndarray:
         return products(self._entries, rows, wanted, beta)
+
+
+class SparseLinearSource:
+    """The linear kernel on wide sparse rows, which goes through w and needs no kernel rows."""
+
+    fits_float32, masks_rows, row_width, workers = True, False, 1, 1
+
+    def __init__(self, X: Rows):
+        self._X = sparse.csr_array(X, dtype=np.float64)
+        self.n_rows = X.shape[0]
+        self.scales = scales_of(Linear(), sparse_norms(self._X, Linear()), self.n_rows)
+
+    def solver(self, rows: np.ndarray, dtype: np.dtype, easy: bool) -> Advance:
+        plan = tuning.stepped_plan(rows.shape[1], np.inf, easy)
+        return stepped([_SparseLinear(self._X[own], dtype) for own in rows], plan)
+
+    def products(self, rows: np.ndarray, wanted: np.ndarray, beta: np.ndarray) -> np.ndarray:
+        result = np.zeros_like(beta)
+        for p in np.flatnonzero(wanted.any(1)):
+            X = self._X[rows[p]]
+            result[p] = X @ (beta[p] @ X)
+        return result
+
+
+class _SparseLinear(NamedTuple):
+    X: Rows
+    dtype: np.dtype
+
+    def take(self, rows: Any) -> Stored:
+        return Stored(self.block(rows, rows))
+
+    def block(self, rows: Any, columns: Any) -> Any:
+        products = self.X[np.asarray(rows)] @ self.X[np.asarray(columns)].T
+        return products.toarray().astype(self.dtype)
+
+    def matvec(self, rows: Any, delta: Any, tile: tuple[int, int]) -> Any:
+        return (self.X @ (np.asarray(delta) @ self.X[np.asarray(rows)])).astype(self.dtype)
 
 
 def _look_up(K: np.ndarray, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:

@@ -4,6 +4,7 @@ While no row changes between free and bound, bound rows follow their bounds, and
 that their gradients stay equal and Σβ stays 0. That is one linear system on the free rows.
 """
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -42,7 +43,8 @@ def attach(
 
 @attach.defjvp
 def _attach_jvp(primals: tuple, tangents: tuple) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
-    points, lower, upper, beta, gradient = primals
+    points, lower, upper, _, gradient = primals
+    beta, intercept = attach(*primals)  # so that second derivatives see β move too
     d_points, d_lower, d_upper, _, _ = tangents
     free = optimality.is_free(beta, lower, upper)
 
@@ -53,7 +55,7 @@ def _attach_jvp(primals: tuple, tangents: tuple) -> tuple[tuple[Array, Array], t
     d_beta -= jnp.where(free, d_beta.sum() / jnp.maximum(free.sum(dtype=beta.dtype), 1), 0)
     d_gradient = jax.jvp(lambda p, b: expansion(p, p, b), (points, beta), (d_points, d_beta))[1]
     correction = -_solve_free(points, free, d_gradient)
-    intercept, d_intercept = jax.jvp(
+    _, d_intercept = jax.jvp(
         lambda gradient: optimality.intercept(beta, gradient, lower, upper),
         (gradient,),
         (d_gradient + times_kernel(correction),),
@@ -75,10 +77,13 @@ def _solve_free(points: Computed, free: Array, target: Array) -> Array:
     ridge = _RIDGE * len(rows) ** 0.5
     block_inverse = face_inverse(block, free[rows], ridge)
 
-    def system(vector: Array) -> Array:
+    def system(times_kernel: Callable[[Array], Array], vector: Array) -> Array:
         vector = centre(vector, free)
-        product = points.matvec(jnp.arange(n_rows), vector, plan.tile)
-        return centre(product, free) + _RIDGE * epsilon * size * vector
+        return centre(times_kernel(vector), free) + _RIDGE * epsilon * size * vector
+
+    # The same product twice: one that can be differentiated, and one that skips bound rows.
+    smooth = functools.partial(system, functools.partial(expansion, points, points))
+    fast = functools.partial(system, lambda v: points.matvec(jnp.arange(n_rows), v, plan.tile))
 
     def precondition(vector: Array) -> Array:
         vector = centre(vector, free)
@@ -90,9 +95,9 @@ def _solve_free(points: Computed, free: Array, target: Array) -> Array:
         return centre(guess, free)
 
     def solve(_: object, vector: Array) -> Array:
-        return _conjugate_gradients(system, precondition, centre(vector, free))
+        return _conjugate_gradients(fast, precondition, centre(vector, free))
 
-    return lax.custom_linear_solve(system, centre(target, free), solve, symmetric=True)
+    return lax.custom_linear_solve(smooth, centre(target, free), solve, symmetric=True)
 
 
 class _Iterate(NamedTuple):

@@ -24,14 +24,15 @@ class Ledger:
     ):
         self._source, self._rows, self._y = source, rows, y
         self.lower, self.upper = optimality.bounds(y, C)
-        self.error_scale = np.where(C > 0, source.error_scale[rows], 0)
-        self.typical_scale = self.error_scale.sum(1) / np.count_nonzero(C, axis=1).clip(1)
+        self._worst_scale = source.scales.worst[rows]
         self.beta = optimality.balance(beta, self.lower, self.upper)
         self.gradient = -y
         self._error = np.zeros_like(y)
         if self.beta.any():
             self._recompute((C > 0) & self.beta.any(1, keepdims=True))
             self._stretch(C)
+            useless = ~(self.objective <= 0)  # worse than starting afresh
+            self.beta[useless], self.gradient[useless] = 0, -y[useless]
 
     @property
     def point(self) -> tuple[np.ndarray, ...]:
@@ -41,6 +42,12 @@ class Ledger:
     @property
     def objective(self) -> np.ndarray:
         return (self.beta * (self.gradient - self._y)).sum(1) / 2
+
+    @property
+    def rounding(self) -> np.ndarray:
+        """The error that even float64 leaves in the support vectors' gradients; NaN on overflow."""
+        roots = np.sqrt(self._source.scales.own)[self._rows] * (self.beta != 0)
+        return np.finfo(float).eps * roots.max(1) * np.linalg.norm(roots * self.beta, axis=1)
 
     def add(self, start: np.ndarray, state: State, kept: np.ndarray) -> None:
         """Take in the ``kept`` problems of a solver that began with the gradient ``start``."""
@@ -52,7 +59,7 @@ class Ledger:
         # The solver's gradient knows nothing of the balancing. No kernel value exceeds the scale.
         unseen = np.abs(self.beta - moved).sum(1, keepdims=True)
         epsilon = float(np.finfo(dtype).eps)
-        products = self.error_scale * (2 * epsilon * state.travel[:, None] + unseen)
+        products = self._worst_scale * (2 * epsilon * state.travel[:, None] + unseen)
         sums = 16 * epsilon * (np.abs(start) + np.abs(state.gradient))
         self._error += np.where(kept & (self.lower < self.upper), products + sums, 0)
 

@@ -20,13 +20,14 @@ from jaxclf.kernels import Kernel, Linear
 from jaxclf.svc import _batches
 from jaxclf.svc._batches import Task
 from jaxclf.svc._host_kernels import AnyKernel, is_narrow
-from jaxclf.svc._host_source import HostSource
+from jaxclf.svc._host_source import HostSource, SparseLinearSource
 from jaxclf.svc._rounds import Solution, Stopping
 from jaxclf.svc._sources import DeviceSource, Limits, Source
 from jaxclf.svc._twins import find_twins, merge, share_out
 
 # Of a task and its solution: for each pair, and for each row in each pair.
 _BYTES_PER_PAIR, _BYTES_PER_ROW = 1000, 56
+_BYTES_PER_CELL = 12  # one float64 and one float32
 
 
 class Machine(NamedTuple):
@@ -64,14 +65,19 @@ class Trainer:
         self._kernel, self._device = kernel, device
         self._source: Source
         self._origin = self._twins = None
-        if not used.all() and not isinstance(kernel, str):
-            # Unused rows are masked, but a wild one would still spoil the frame of the others.
-            X = X[np.where(used, np.arange(len(used)), used.argmax())]
+        if not used.all():
+            # Unused rows are masked, but a wild one would still spoil the scales of the others.
+            stand_ins = np.where(used, np.arange(len(used)), used.argmax())
+            X = X[np.ix_(stand_ins, stand_ins)] if isinstance(kernel, str) else X[stand_ins]
         if isinstance(kernel, Kernel) and is_narrow(X):
+            size = _BYTES_PER_CELL * X.shape[0] * X.shape[1]
+            require_memory(size, "The solver's copies of X", "Use fewer rows or features.")
             X = dense(X)
             self._twins = find_twins(X, codes)
             self._source = DeviceSource(X, kernel, limits, mesh_for(device))
             self._origin = self._source.frame.origin
+        elif isinstance(kernel, Linear):
+            self._source = SparseLinearSource(X)
         else:
             self._source = HostSource(X, kernel, limits)
 

@@ -87,3 +87,8 @@ def margin_is_lost(noise: Any, upper: Any) -> Any:
     Without a margin they grow for ever, so this is how overlapping classes show.
     """
     return (noise > _WIDEST_BLUR) & (upper.max(-1) == float("inf"))
+
+
+def overlaps(found_violation: Any, upper: Any) -> Any:
+    """Whether a hard margin's β leaves a row on the wrong side: the two margins are 2 apart."""
+    return (found_violation >= 2) & (upper.max(-1) == float("inf"))

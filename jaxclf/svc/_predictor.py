@@ -144,7 +144,7 @@ class Predictor:
             for owner, part in enumerate(class_slices(machine))
             for start in range(part.start, part.stop, size)
         ]
-        n_tiles = round_up(max(power_of_two(len(spans)), 32), n_shards)
+        n_tiles = round_up(max(power_of_two(len(spans)), tuning.FEWEST_VECTORS // size), n_shards)
         spans += [(-1, 0, 0)] * (n_tiles - len(spans))
         # Dealt out like cards, so that every device gets as many real tiles.
         dealt = np.array(spans).reshape(-1, n_shards, 3).transpose(2, 1, 0).reshape(3, -1)

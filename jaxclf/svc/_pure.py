@@ -85,6 +85,7 @@ def fit(
     beta, intercept = _implicit.attach(points, lower, upper, result.beta, result.gradient)
     if isinstance(kernel, Linear):
         intercept -= matmul(matmul(beta, points.X), origin)
+    X = jnp.where(used[:, None], X, 0)  # a wild row without weight must not overflow later
     alpha = beta * y + 0.0  # no negative zeros
     return Model(
         alpha, intercept, result.violation, result.status, result.steps, X, y, kernel

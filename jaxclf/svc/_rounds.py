@@ -5,7 +5,7 @@ Rounds run in float32 while that gains ground, and in float64 after.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,11 +17,11 @@ from jaxclf.svc import _optimality as optimality
 from jaxclf.svc import _working_set
 from jaxclf.svc._ledger import Ledger
 from jaxclf.svc._qp import Problem
-from jaxclf.svc._sources import Source
+from jaxclf.svc._sources import Scales, Source
 from jaxclf.svc._working_set import Advance
 
 _OPEN = -1
-_FLOAT64_EPSILON = np.finfo(np.float64).eps
+_MOST_STEPS = 2**31 - 1
 # float64 rounds in a row that may fail to halve the violation.
 _PATIENCE = 3
 
@@ -58,9 +58,11 @@ def solve(
     tol, max_steps, monitor = stopping
     ledger = Ledger(source, *batch)
     sizes = np.count_nonzero(batch.C, axis=1)
-    limit = np.minimum(tuning.stall_steps(sizes) if max_steps is None else max_steps, 2**31 - 1)
+    limit = np.minimum(
+        tuning.stall_steps(sizes) if max_steps is None else min(max_steps, _MOST_STEPS), _MOST_STEPS
+    )
     easy_steps = tuning.easy_steps(batch.C.shape[1])
-    in_float32 = source.fits_float32 and _suits_float32(batch.C, ledger)
+    in_float32 = source.fits_float32 and _suits_float32(batch.C, source.scales)
     steps, failures = np.zeros((2, len(sizes)), np.int64)
     violation = optimality.violation(*ledger.point)
     solver = functools.lru_cache(1)(functools.partial(source.solver, batch.rows))
@@ -82,8 +84,11 @@ def solve(
         budget = easy_steps if easy else tuning.float32_steps(sizes) if in_float32 else limit
         allowed = np.minimum(limit, budget)
         dtype = np.dtype(np.float32 if in_float32 else np.float64)
-        problem = _correction(ledger, tol, np.where(is_open, allowed - steps, 0), dtype)
-        state = _run(solver(dtype, easy), problem, monitor, report)
+        problem = _correction(
+            ledger, source.scales, tol, np.where(is_open, allowed - steps, 0), dtype
+        )
+        first = tuning.FIRST_EASY_SETS if easy and in_float32 else 1
+        state = _run(solver(dtype, easy), problem, monitor.chunks(first), report)
 
         # An overflow in float32 says nothing about float64, so that round is only dropped.
         kept = is_open & np.isfinite(state.gradient).all(1) if in_float32 else is_open
@@ -98,45 +103,51 @@ def _status(
     ledger: Ledger, violation: np.ndarray, stopping: Stopping, spent: np.ndarray, stuck: np.ndarray
 ) -> np.ndarray:
     """The first ending that applies to each problem."""
-    rounding = _FLOAT64_EPSILON * np.linalg.norm(ledger.error_scale * ledger.beta, axis=1)
+    rounding = ledger.rounding
+    stuck = stuck | (violation <= np.maximum(stopping.tol, rounding))
+    gave_up = stuck | (spent & (stopping.max_steps is None))
     endings = {
         Status.DIVERGED: np.isnan(violation) | ~np.isfinite(rounding),
         Status.CONVERGED: np.maximum(violation, 2 * rounding) <= stopping.tol,
-        Status.NOT_SEPARABLE: optimality.margin_is_lost(rounding, ledger.upper),
+        Status.NOT_SEPARABLE: optimality.margin_is_lost(rounding, ledger.upper)
+        | (gave_up & optimality.overlaps(violation, ledger.upper)),
         Status.STALLED if stopping.max_steps is None else Status.STEP_LIMIT: spent,
-        Status.PRECISION_LIMIT: (violation <= np.maximum(stopping.tol, rounding)) | stuck,
-        Status.TIME_LIMIT: np.full(len(violation), stopping.monitor.out_of_time),
+        Status.PRECISION_LIMIT: stuck,
+        Status.TIME_LIMIT: np.full(len(spent), stopping.monitor.out_of_time),
     }
     return np.select(list(endings.values()), list(endings), _OPEN)
 
 
-def _suits_float32(C: np.ndarray, ledger: Ledger) -> bool:
-    error_scale, typical_scale = ledger.error_scale, ledger.typical_scale
+def _suits_float32(C: np.ndarray, scales: Scales) -> bool:
     finite = np.where(np.isinf(C), 0, C)
-    sizes = np.concatenate([finite[finite > 0], typical_scale[C.any(1)], [error_scale.max()]])
-    in_range = max(sizes.max(), 1 / sizes.min()) < tuning.FLOAT32_RANGE
-    kernel_error = typical_scale / tuning.FLOAT32_KERNEL_ERROR
-    gradient_error = typical_scale * np.linalg.norm(finite, axis=1) / tuning.FLOAT32_GRADIENT_ERROR
-    return bool(in_range and max(kernel_error.max(), gradient_error.max()) < 1)
+    sizes = np.append(finite[finite > 0], [scales.typical, scales.worst.max()])
+    gradient_error = scales.typical * np.linalg.norm(finite, axis=1).max()
+    return bool(
+        max(sizes.max(), 1 / sizes.min()) < tuning.FLOAT32_RANGE
+        and scales.typical < tuning.FLOAT32_KERNEL_ERROR
+        and gradient_error < tuning.FLOAT32_GRADIENT_ERROR
+    )
 
 
-def _correction(ledger: Ledger, tol: float, max_steps: np.ndarray, dtype: np.dtype) -> Problem:
+def _correction(
+    ledger: Ledger, scales: Scales, tol: float, max_steps: np.ndarray, dtype: np.dtype
+) -> Problem:
     beta, gradient, lower, upper = ledger.point
     centred = gradient - optimality.midpoint(*ledger.point)[:, None]
     centred, lower, upper = (v.astype(dtype) for v in (centred, lower - beta, upper - beta))
     tols = np.full(len(beta), tuning.TOL_MARGIN * tol, dtype)
-    noise = (tuning.NOISE_FACTOR * np.finfo(dtype).eps * ledger.typical_scale).astype(dtype)
+    noise = np.full_like(tols, tuning.NOISE_FACTOR * float(np.finfo(dtype).eps) * scales.typical)
     return Problem(centred, lower, upper, tols, max_steps.astype(np.int32), noise)
 
 
 def _run(
     advance: Advance,
     problem: Problem,
-    monitor: Monitor,
+    chunks: Iterator[int],
     report: Callable[[np.ndarray], None],
 ) -> _working_set.State:
     state = _working_set.init(problem)
-    for most_sets in monitor.chunks(tuning.first_chunk(problem.gradient.shape[1])):
+    for most_sets in chunks:
         state = advance(problem, state, most_sets)
         report(state.violation)
         if not _working_set.unfinished(problem, state).any():

@@ -3,7 +3,7 @@
 It changes as it is used, so it cannot be traced: its working sets are stepped from Python.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -13,7 +13,7 @@ from scipy import sparse
 from jaxclf._tuning import svc as tuning
 from jaxclf._tuning.svc import Plan
 from jaxclf.svc import _working_set
-from jaxclf.svc._operators import Stored
+from jaxclf.svc._operators import Operator, Stored
 from jaxclf.svc._qp import Problem
 from jaxclf.svc._working_set import Advance, State
 
@@ -73,15 +73,15 @@ class RowCache:
         return self._slot_of[rows]
 
 
-def stepped(caches: list[RowCache], plan: Plan) -> Advance:
+def stepped(operators: Sequence[Operator], plan: Plan) -> Advance:
     """A solver that takes one step of each unfinished problem in every call."""
 
     def advance(problems: Problem, states: State, most_sets: int) -> State:
         results = []
-        for p, cache in enumerate(caches):
+        for p, operator in enumerate(operators):
             problem, state = jax.tree.map(lambda leaf, p=p: leaf[p], (problems, states))
             if _working_set.unfinished(problem, state):
-                state = jax.device_get(_working_set.step(cache, problem, state, plan))
+                state = jax.device_get(_working_set.step(operator, problem, state, plan))
             results.append(state)
         return jax.tree.map(lambda *leaves: np.stack(leaves), *results)
 

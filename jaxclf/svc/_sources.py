@@ -27,12 +27,27 @@ from jaxclf.svc._row_cache import RowCache, stepped
 from jaxclf.svc._working_set import Advance, State
 
 
+class Scales(NamedTuple):
+    """The rounding error in kernel values, in epsilons, for each row and its padding."""
+
+    worst: np.ndarray
+    """Against any other row."""
+    own: np.ndarray
+    """Against a row of its own size."""
+    typical: float
+
+
+@np.errstate(over="ignore", invalid="ignore")  # reported later, as a status
+def scales_of(kernel: Kernel, norms: np.ndarray, n_rows: int) -> Scales:
+    own = kernel.error_scale(norms, norms)
+    return Scales(kernel.error_scale(norms, norms.max()), own, np.median(own[:n_rows]))
+
+
 class Source(Protocol):
     n_rows: int
-    error_scale: np.ndarray
-    """For each row, padding included, the rounding error of its kernel values, in epsilons."""
+    scales: Scales
     fits_float32: bool
-    """Whether ``error_scale`` holds in float32 too."""
+    """Whether ``scales`` hold in float32 too."""
     workers: int
     """Threads that may use the source at once."""
     row_width: int
@@ -57,9 +72,7 @@ class DeviceSource:
     def __init__(self, X: np.ndarray, kernel: Kernel, limits: Limits, mesh: Mesh | None):
         size = round_up(tuning.padded_rows(len(X)), mesh.size if mesh else 1)
         self.frame, self._points = framed(X, kernel, size, mesh)
-        norms = np.asarray(self._points.norms)
-        with np.errstate(over="ignore"):  # reported later, as a status
-            self.error_scale = self.frame.kernel.error_scale(norms, norms.max())
+        self.scales = scales_of(self.frame.kernel, np.asarray(self._points.norms), len(X))
         self.fits_float32 = not isinstance(self.frame.kernel, DirectRBF)
         self.n_rows, self.masks_rows = len(X), mesh is not None
         self.workers = 1 if mesh else tuning.workers(len(X))
@@ -76,7 +89,7 @@ class DeviceSource:
             self._operators[dtype] = _convert(self._points, dtype, self._store)
         operator, n_rows = self._operators[dtype], rows.shape[1]
         cache_bytes = self._limits.cache_bytes
-        shared = n_rows == len(self.error_scale) and (rows == np.arange(n_rows)).all()
+        shared = n_rows == len(self.scales.own) and (rows == np.arange(n_rows)).all()
         if not (self._store or self.masks_rows):
             share = cache_bytes / (1 if shared else self.workers) / len(rows)
             if tuning.worth_caching(n_rows, self._width, share):

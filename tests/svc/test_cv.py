@@ -43,3 +43,17 @@ def test_a_setting_that_cannot_be_fitted_loses():
 def test_a_bad_grid_is_named(params):
     with pytest.raises(ValueError, match=r"Cs|'C'|'gamma'"):
         SVCCV(**params).fit(*overlapping(60))
+
+
+def test_a_scorer_that_takes_no_weights():
+    X, y = overlapping(60)
+    search = SVCCV([1], [1], cv=2, scoring=lambda model, X, y: model.score(X, y))
+    with pytest.warns(UserWarning, match="not weighted"):
+        weighted = search.fit(X, y, np.ones(60)).best_score_
+    assert weighted == search.fit(X, y).best_score_
+
+
+@pytest.mark.parametrize(("cv", "message"), [([], "no splits"), ([([0, 2], [1])], "fold 0")])
+def test_bad_splits_are_named(cv, message):
+    with pytest.raises(ValueError, match=message):
+        SVCCV(cv=cv).fit(*overlapping(60))

@@ -1,3 +1,6 @@
+import signal
+import threading
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -109,12 +112,15 @@ def test_one_of_our_kernels_may_weigh_each_feature():
     assert_allclose(ours.decision_function(X), scaled.decision_function(X * [2, 0.5]), atol=1e-6)
 
 
-def test_a_kernel_on_texts():
+@pytest.mark.parametrize("kind", [str, list])
+def test_a_kernel_on_texts_or_lists_of_unequal_length(kind):
     def shared_letters(A, B):
         return np.array([[len(set(a) & set(b)) for b in B] for a in A])
 
-    model = SVC(kernel=shared_letters).fit(["ab", "abc", "xy", "xyz"], [0, 0, 1, 1])
-    assert_array_equal(model.predict(["ca", "zx"]), [0, 1])
+    model = SVC(kernel=shared_letters).fit(
+        list(map(kind, ["ab", "abc", "xy", "xyz"])), [0, 0, 1, 1]
+    )
+    assert_array_equal(model.predict([kind("cab"), kind("zx")]), [0, 1])
 
 
 @pytest.mark.parametrize(
@@ -156,6 +162,19 @@ def test_max_time_leaves_a_model_that_a_warm_start_finishes():
     assert model.fit_status_ == 1
     assert np.isfinite(model.decision_function(X)).all()
     assert_converged(model.set_params(max_time=None).fit(X, y), gram(X, X), y)
+
+
+def test_ctrl_c_ends_a_fit_on_threads_and_leaves_no_model(monkeypatch):
+    def interrupt(*_):
+        if not sent:
+            sent.append(True)
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+
+    model, sent = SVC(), []
+    monkeypatch.setattr("jaxclf._monitor.Monitor.report", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        model.fit(*overlapping(600, 2, 4))
+    assert not hasattr(model, "classes_")
 
 
 def test_verbose_draws_a_bar(capsys):

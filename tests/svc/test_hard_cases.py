@@ -23,7 +23,7 @@ def test_support_counts_rows_without_weight():
     assert model.support_.min() >= 4
 
 
-@pytest.mark.parametrize("far", [1e3, 1e100])
+@pytest.mark.parametrize("far", [1e3, 1e200])
 def test_a_far_row_without_weight_changes_nothing(far):
     X, y = blobs()
     plain = SVC(class_weight="balanced", tol=1e-9).fit(X, y)
@@ -166,3 +166,31 @@ def test_an_indefinite_kernel(C):
     X, y = overlapping(300)
     model = SVC(kernel="sigmoid", gamma=1, coef0=1, C=C).fit(X, y)
     assert_converged(model, gram(X, X, "sigmoid", coef0=1), y)
+
+
+@pytest.mark.parametrize("C", [1, np.inf])
+def test_one_far_row_does_not_blur_the_others(C):
+    X = overlapping(40)[0]
+    y = (X[:, 0] > 0.7) * 1
+    near = SVC(kernel="linear", C=C, tol=1e-6).fit(X, y)
+    X[X[:, 0].argmax(), 0] = 1e8
+    assert_allclose(SVC(kernel="linear", C=C, tol=1e-6).fit(X, y).coef_, near.coef_, rtol=1e-4)
+
+
+def test_identical_rows_have_no_hard_margin():
+    with pytest.raises(ValueError, match="cannot be separated"):
+        SVC(kernel="linear", C=np.inf).fit(np.zeros((40, 2)), np.arange(40) % 2)
+
+
+def test_a_useless_warm_start_is_dropped():
+    X, y = overlapping(40)
+    model = SVC(kernel="linear", C=1e9, warm_start=True).fit(X, y)
+    apart = (X + 10 * y[:, None]) * 1e3
+    assert_converged(model.set_params(C=np.inf).fit(apart, y), gram(apart, apart, "linear"), y)
+
+
+def test_a_wild_row_without_weight_in_a_precomputed_kernel():
+    X, y = overlapping(40)
+    wild = np.vstack([[1e14, 1e14], X[1:]])
+    fits = (SVC(kernel="precomputed").fit(Z @ Z.T, y, np.arange(40) > 0) for Z in (X, wild))
+    assert_array_equal(*(model.dual_coef_ for model in fits))

@@ -199,3 +199,18 @@ def test_float32_gradients_follow_float64s_on_many_small_problems():
     assert np.isfinite(single).all()
     errors = np.abs(single - double).max((1, 2)) / np.abs(double).max((1, 2))
     assert np.quantile(errors, 0.95) < 0.01
+
+
+def test_a_far_row_whose_kernel_values_float32_loses_is_not_called_converged():
+    rng = np.random.default_rng(0)
+    for _ in range(40):
+        far = np.vstack([1e4 * rng.normal(size=3), X[1:]]).astype(np.float32)
+        model = svc.fit(far, Y, kernel=kernels.RBF([0.5] * 3), C=3.0, tol=1e-2)
+        found = oracles.violation(gram(far, far), Y, np.float64(model.alpha), 3)
+        assert found <= 1e-2 or model.status == Status.PRECISION_LIMIT
+
+
+def test_second_derivatives(x64):
+    first = jax.grad(lambda gamma: loss((X, 3.0, gamma, None), Y, "rbf"))
+    both = jax.jit(jax.value_and_grad(first))
+    assert_allclose(both(0.2)[1], (both(0.2 + 1e-6)[0] - both(0.2 - 1e-6)[0]) / 2e-6, rtol=1e-3)
