@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from numbers import Integral
 from typing import Any
 
 import jax
@@ -96,10 +97,9 @@ def fit(
     With a ``batch_size``, steps cycle through n batches, and row i belongs to batch i mod n.
     The status is STEP_LIMIT, or DIVERGED if the cost ends above its start or is not finite.
     """
-    if steps < 0 or (batch_size is not None and batch_size < 1):
-        raise ValueError(
-            f"steps must be at least 0 and batch_size at least 1; got {steps} and {batch_size}."
-        )
+    _require_count("steps", steps, 0)
+    if batch_size is not None:
+        _require_count("batch_size", batch_size, 1)
     params, rows, l2, faults = _problem(params, X, y, l2, sample_weight)
     if learning_rate is not None:
         learning_rate = _as_scalar("learning_rate", learning_rate, rows.X, faults)
@@ -107,6 +107,8 @@ def fit(
         if learning_rate is None:
             raise ValueError("Give a learning_rate, or a built optimizer such as optax.sgd(0.01).")
         optimizer, learning_rate = optimizer(learning_rate), None
+    if not hasattr(optimizer, "update"):
+        raise TypeError(f"optimizer must come from optax, as optax.adam does; got {optimizer!r}.")
 
     n_batches = -(-len(rows.y) // (batch_size or len(rows.y)))
     # Weighted so, a batch's cost is an unbiased estimate of the whole.
@@ -148,6 +150,11 @@ def predict_proba(params: Params, X: Numeric) -> tuple[Array, Faults]:
     return _read_out(network.probabilities, params, X)
 
 
+def _require_count(name: str, value: Any, least: int) -> None:
+    if not isinstance(value, Integral) or int(value) < least:
+        raise ValueError(f"{name} must be an integer of at least {least}; got {value!r}.")
+
+
 def _read_out(read: Callable[[Array], Array], params: Params, X: Numeric) -> tuple[Array, Faults]:
     params, X, faults = _model_and_rows(params, X)
 
@@ -172,6 +179,8 @@ def _problem(
 ) -> tuple[Params, Batches, Array, Faults]:
     params, X, faults = _model_and_rows(params, X)
     y = as_vector("y", y, len(X))
+    if y.dtype.itemsize < 4:  # the number of classes would wrap when compared with it
+        y = y.astype(jnp.float32)
     faults |= finite("y", y)
     faults |= signed_labels(y) if params.b.ndim == 0 else class_indices(y, len(params.b))
     weights, weight_faults = as_weights(sample_weight, X)

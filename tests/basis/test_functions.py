@@ -188,6 +188,15 @@ def test_mistakes_are_named(function, name, change, cause):
         function(**arguments | {name: change(arguments[name])})
 
 
+@pytest.mark.parametrize(
+    "mistake", [{"steps": -1}, {"steps": 2.5}, {"batch_size": 0}, {"optimizer": "adam"}]
+)
+def test_fit_names_a_bad_option(mistake):
+    params, X, y, _ = random_problem(0)
+    with pytest.raises((ValueError, TypeError), match=f"{next(iter(mistake))} must"):
+        basis.fit(params, X, y, **{"optimizer": optax.sgd(0.01), "steps": 1} | mistake)
+
+
 def test_bad_labels_under_a_trace_give_a_status_and_nan():
     params, X, y, _ = random_problem(0, 4)
     result = jax.jit(lambda y: basis.fit(params, X, y, optimizer=SGD, steps=2))(y + 1)

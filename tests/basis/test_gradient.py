@@ -123,6 +123,12 @@ def test_a_row_of_weight_zero_may_overflow():
     assert basis.cost(params, X, y, sample_weight=weights) == before
 
 
+def test_narrow_labels_may_name_some_of_many_classes():
+    params, X, y, _ = random_problem(0, 300)
+    y %= 256
+    assert_allclose(basis.cost(params, X, np.uint8(y)), oracles.cost(params, X, y), rtol=1e-5)
+
+
 def test_the_flat_vector_has_the_textbooks_order():
     params = basis.Params(
         0.0, np.array([1.0, 2]), np.array([3.0, 4]), np.arange(5.0, 11).reshape(2, 3)
