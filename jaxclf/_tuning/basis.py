@@ -65,6 +65,8 @@ HOST_THREADS = 4
 # Sparse rows are made dense up to this width, or from this density: dense products then win.
 WIDEST_DENSIFIED = 1024
 LOWEST_DENSIFIED_DENSITY = 0.05
+# One SciPy product for all units must transpose V. Beyond this size, a call for each is faster.
+LARGEST_TRANSPOSED = 2**20
 
 # Rows from which a column's mean and deviation are estimated, to about 2%.
 SCALING_SAMPLE = 2048

@@ -80,8 +80,9 @@ def _sum_over_rows(
 def _sum_over_tiles(function: Callable[..., Any], params: Params, batch: Batches) -> Any:
     n_rows = len(batch.y)
     n_hidden, n_features = params.V.shape
-    is_wide = n_features >= n_hidden
-    height = max(tile_rows(params), is_wide * tuning.WIDE_TILE_VALUES // n_hidden)
+    height = tile_rows(params)
+    if n_features >= n_hidden:
+        height = max(height, tuning.WIDE_TILE_VALUES // n_hidden)
     n_tiles = -(-n_rows // height)
     if n_tiles == 1:
         return function(params, *batch)

@@ -1,7 +1,8 @@
 """Standardise columns for training, and fold the scaling back into the parameters."""
 
 import dataclasses
-from typing import NamedTuple
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -59,6 +60,28 @@ def widened(scaling: Scaling, data: Data) -> Scaling:
     return Scaling(scaling.centre, np.minimum(scaling.factor, limit))
 
 
+def copy_scaled(data: Data, scaling: Scaling, rows: np.ndarray, target: np.ndarray) -> None:
+    """Write the scaled ``rows`` into ``target``, and zeros for -1."""
+    dtype = np.promote_types(working_dtype(data.X), target.dtype)
+    if scaling.factor.max() > np.finfo(dtype).max:  # float32 columns of subnormal numbers
+        dtype = np.dtype(np.float64)
+    centre, factor = (part.astype(dtype) for part in scaling)
+    height = max(tuning.HOST_TILE_VALUES // target.shape[1], 1)
+
+    def copy_tile(first: int) -> None:
+        chosen, out = rows[first : first + height], target[first : first + height]
+        tile = dense(data.X[np.where(chosen < 0, data.rows[0], chosen)]).astype(dtype, copy=False)
+        with np.errstate(over="call", call=_refuse_overflow):
+            tile -= centre
+            np.multiply(tile, factor, out=out, casting="same_kind")
+        out[chosen < 0] = 0
+
+    firsts = range(0, len(rows), height)
+    with ThreadPoolExecutor(tuning.HOST_THREADS) as pool:
+        # Starting threads would take longer than copying a small table.
+        list((pool.map if len(firsts) > tuning.HOST_THREADS else map)(copy_tile, firsts))
+
+
 def fold(params: Params, scaling: Scaling) -> Params:
     """The float64 parameters for raw rows, from those for scaled rows."""
     b, w, c = (np.array(leaf, np.float64) for leaf in (params.b, params.w, params.c))
@@ -70,6 +93,13 @@ def unfold(params: Params, scaling: Scaling) -> Params:
     """The inverse of `fold`."""
     V = params.V * _reciprocal(scaling.factor)
     return dataclasses.replace(params, c=params.c + params.V @ scaling.centre, V=V)
+
+
+def _refuse_overflow(*_: Any) -> None:
+    raise ValueError(
+        "X has a value too large for float32, even after any scaling. Clip its outliers, and "
+        "leave standardize on."
+    )
 
 
 def _moments(X: Rows, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -7,7 +7,6 @@ cost estimates the mean cost, which keeps its size apart from the number of rows
 import dataclasses
 import functools
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -18,14 +17,14 @@ from jax.sharding import Mesh
 from scipy import sparse
 
 from jaxclf._sharding import place_rows
-from jaxclf._tiling import aligned_empty, bucket, dense, pad_rows
+from jaxclf._tiling import aligned_empty, bucket, pad_rows
 from jaxclf._tuning import basis as tuning
 from jaxclf.basis import _network as network
 from jaxclf.basis._batches import Batches, cost_and_gradient, deal, total_loss
-from jaxclf.basis._data import Data, working_dtype
+from jaxclf.basis._data import Data
 from jaxclf.basis._descent import SOLVERS, State, primed, searches_lines, step
 from jaxclf.basis._params import Params
-from jaxclf.basis._scaling import Scaling
+from jaxclf.basis._scaling import Scaling, copy_scaled
 
 
 class Table:
@@ -80,7 +79,7 @@ class DenseTable(Table):
         X[:, self.n_batches :] = 0
         for rows, target in zip(self._rows, X, strict=True):
             used = slice(self.n_batches)
-            _copy_scaled(data, scaling, rows[used].ravel(), target[used].reshape(-1, X.shape[-1]))
+            copy_scaled(data, scaling, rows[used].ravel(), target[used].reshape(-1, X.shape[-1]))
         self._batches = place_rows(Batches(X, self._y, self._weights), mesh)
 
     def start(self, solver: str, params: Params, l2: float) -> State:
@@ -142,39 +141,14 @@ class SparseTable(Table):
         return _backpropagate(params, projected, self._y[0, index], self._weights[0, index])
 
 
-def _copy_scaled(data: Data, scaling: Scaling, rows: np.ndarray, target: np.ndarray) -> None:
-    """Write the scaled ``rows`` into ``target``, and zeros for -1."""
-    dtype = np.promote_types(working_dtype(data.X), target.dtype)
-    if scaling.factor.max() > np.finfo(dtype).max:  # float32 columns of subnormal numbers
-        dtype = np.dtype(np.float64)
-    centre, factor = (part.astype(dtype) for part in scaling)
-    height = max(tuning.HOST_TILE_VALUES // target.shape[1], 1)
-
-    def copy_tile(first: int) -> None:
-        chosen, out = rows[first : first + height], target[first : first + height]
-        tile = dense(data.X[np.where(chosen < 0, data.rows[0], chosen)]).astype(dtype, copy=False)
-        with np.errstate(over="call", call=_refuse_overflow):
-            tile -= centre
-            np.multiply(tile, factor, out=out, casting="same_kind")
-        out[chosen < 0] = 0
-
-    firsts = range(0, len(rows), height)
-    with ThreadPoolExecutor(tuning.HOST_THREADS) as pool:
-        # Starting threads would take longer than copying a small table.
-        list((pool.map if len(firsts) > tuning.HOST_THREADS else map)(copy_tile, firsts))
-
-
-def _refuse_overflow(*_: Any) -> None:
-    raise ValueError(
-        "X has a value too large for float32, even after any scaling. Clip its outliers, and "
-        "leave standardize on."
-    )
-
-
 def _multiply_rows(matrix: Any, vectors: np.ndarray, out: np.ndarray) -> None:
-    # One unit at a time, because SciPy would otherwise transpose all of V, which takes longer.
-    for unit in np.ndindex(vectors.shape[:-1]):
-        out[unit] = matrix @ vectors[unit]
+    """Write ``matrix @ vector`` into ``out`` for each start's and unit's vector."""
+    for units, products in zip(vectors, out, strict=True):
+        if len(units) * max(matrix.shape) <= tuning.LARGEST_TRANSPOSED:
+            products[:] = (matrix @ units.T).T
+        else:
+            for unit, vector in enumerate(units):
+                products[unit] = matrix @ vector
 
 
 def _for_each_start(function: Callable[[Any], Any], tree: Any) -> Any:

@@ -14,11 +14,11 @@ from jaxclf._status import Status
 from jaxclf._tuning import basis as tuning
 from jaxclf.basis import _scaling
 from jaxclf.basis._data import Data, shuffled, stays_sparse
-from jaxclf.basis._descent import State
+from jaxclf.basis._epochs import Epochs
 from jaxclf.basis._params import Params, from_draws
 from jaxclf.basis._plan import Plan
 from jaxclf.basis._scaling import Scaling
-from jaxclf.basis._stopping import Validation, has_settled
+from jaxclf.basis._stopping import Validation
 from jaxclf.basis._tables import DenseTable, SparseTable, Table
 
 
@@ -67,41 +67,41 @@ def train(
         return DenseTable(data, scaling, batch_size, n_classes, dtype, mesh)
 
     table = tabulate(data, plan.batch_size)
-    descent = _Descent(table, plan, params, data.total_weight, monitor)
+    epochs = Epochs(table, plan, params, data.total_weight, monitor)
     if previous is not None and previous.optimizer_state and plan.keeps_moments:
-        descent.resume(previous.optimizer_state)
+        epochs.resume(previous.optimizer_state)
     # Choosing among starts takes every row.
     probed = table.n_batches if len(params.V) > 1 else min(table.n_batches, tuning.PROBED_BATCHES)
-    first_costs = table.mean_cost(descent.state.params, descent.l2, probed)
+    first_costs = table.mean_cost(epochs.state.params, epochs.l2, probed)
 
     validation = None
     if held_out is not None:
         validation = Validation(
             tabulate(held_out, tuning.VALIDATION_BATCH), params, plan.tol, plan.n_iter_no_change
         )
-    status = descent.run(validation, rng)
+    status = epochs.run(validation, rng)
 
-    params = descent.state.params if validation is None else validation.best
+    params = epochs.state.params if validation is None else validation.best
     final_costs = np.nan_to_num(
-        table.mean_cost(params, descent.l2, probed), nan=np.inf, posinf=np.inf
+        table.mean_cost(params, epochs.l2, probed), nan=np.inf, posinf=np.inf
     )
     best = int(np.argmin(final_costs if validation is None else validation.lowest))
     # One part of a longer training may well rise a little, but not by the cost of guessing.
     is_part = previous is not None or plan.keeps_moments
-    ceiling = first_costs[best] + is_part * math.log(n_classes)
+    ceiling = first_costs[best] + (math.log(n_classes) if is_part else 0)
     if not final_costs[best] <= min(ceiling, np.finfo(dtype).max):
         status = Status.DIVERGED
 
     def of_best(tree: Any) -> Any:
         return jax.tree.map(lambda leaf: np.array(np.asarray(leaf)[best]), tree)
 
-    kept_state = jax.tree.leaves(descent.state.opt_state) if plan.keeps_moments else []
+    kept_state = jax.tree.leaves(epochs.state.opt_state) if plan.keeps_moments else []
     with np.errstate(invalid="ignore"):
         for_raw_rows = _scaling.fold(of_best(params), scaling)
     rows_seen = len(data.rows) + (0 if previous is None else previous.rows_seen)
     model = Model(for_raw_rows, scaling, rows_seen, of_best(kept_state))
     losses = [] if validation is None else [float(row[best]) for row in validation.losses]
-    costs = [float(row[best]) for row in descent.costs]
+    costs = [float(row[best]) for row in epochs.costs]
     return Outcome(model, status, costs, losses, float(final_costs[best]))
 
 
@@ -142,71 +142,3 @@ def _first_params(
         ]
     params = jax.tree.map(lambda *leaves: np.array(leaves, dtype), *starts)
     return scaling, dataclasses.replace(params, V=params.V * (scaling.factor != 0))
-
-
-class _Descent:
-    """Runs the epochs. ``costs`` gains a row for each: the mean of its steps' costs."""
-
-    def __init__(
-        self, table: Table, plan: Plan, params: Params, total_weight: float, monitor: Monitor
-    ):
-        self._table = table
-        self._plan = plan
-        self._monitor = monitor
-        # The table gives the mean cost, whereas l2 and a plain step refer to the sum.
-        self.l2 = plan.l2 / (plan.weight_seen or total_weight)
-        rate = plan.learning_rate
-        self._step_size = {"adam": rate, "gd": rate * total_weight, "lbfgs": 1.0}[plan.solver]
-        self.state = table.start(plan.solver, params, self.l2)
-        self.costs: list[np.ndarray] = []
-
-    def resume(self, leaves: list[np.ndarray]) -> None:
-        structure = jax.tree.structure(self.state.opt_state)
-        opt_state = jax.tree.unflatten(structure, [np.array(leaf)[None] for leaf in leaves])
-        self.state = State(self.state.params, jax.device_put(opt_state))
-
-    def run(self, validation: Validation | None, rng: np.random.Generator) -> Status:
-        plan = self._plan
-        block = math.ceil(tuning.STEPS_BETWEEN_TESTS[plan.solver] / self._table.n_batches)
-        while len(self.costs) < plan.max_iter:
-            left = plan.max_iter - len(self.costs)
-            finished = self._run_epochs(min(block, left) if validation is None else 1, rng)
-            if validation is not None:
-                validation.record(self.state.params)
-            if not finished:
-                return Status.TIME_LIMIT
-            if not np.isfinite(self.costs[-1]).any():
-                return Status.DIVERGED
-            if has_settled(self.costs, plan.tol, plan.n_iter_no_change) or (
-                validation is not None and validation.has_settled
-            ):
-                return Status.CONVERGED
-            if self._monitor.out_of_time and len(self.costs) < plan.max_iter:
-                return Status.TIME_LIMIT
-        return Status.STEP_LIMIT
-
-    def _run_epochs(self, n_epochs: int, rng: np.random.Generator) -> bool:
-        """Returns False if time ran out first."""
-        plan, n_batches = self._plan, self._table.n_batches
-        order = rng.permuted(np.tile(np.arange(n_batches), (n_epochs, 1)), axis=1).ravel()
-        step_sizes = np.full(len(order), self._step_size, float)
-        if plan.anneals:
-            taken = len(self.costs) * n_batches + np.arange(len(order))
-            step_sizes *= np.minimum((taken + 1) / tuning.WARM_UP_STEPS, 1)
-            step_sizes *= 1 - taken / n_batches / plan.max_iter
-        work = self._table.step_work(self.state.params)
-        costs = np.empty((0, len(self.state.params.V)))
-        for budget in self._monitor.chunks(max(tuning.sizes().first_call_work // work, 1)):
-            steps = slice(len(costs), len(costs) + min(budget, tuning.MOST_STEPS_A_CALL))
-            self.state, latest = self._table.advance(
-                plan.solver, self.state, order[steps], step_sizes[steps], self.l2
-            )
-            costs = np.concatenate([costs, latest])
-            done = (len(self.costs) + len(costs) / n_batches) / plan.max_iter
-            self._monitor.report(done, f"loss {latest[-1].min():.4g}")
-            if len(costs) == len(order):
-                break
-        firsts = np.arange(0, len(costs), n_batches)
-        lengths = np.diff(firsts, append=len(costs))
-        self.costs.extend(np.add.reduceat(costs, firsts) / lengths[:, None])
-        return len(costs) == len(order)

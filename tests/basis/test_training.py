@@ -264,7 +264,9 @@ def test_narrow_sparse_rows_give_the_dense_model():
     assert_array_equal(model.predict_proba(sparse.csr_array(X)), model.predict_proba(X))
 
 
-def test_wide_sparse_rows_take_the_dense_steps():
+@pytest.mark.parametrize("largest_transposed", [0, 2**20])
+def test_wide_sparse_rows_take_the_dense_steps(monkeypatch, largest_transposed):
+    monkeypatch.setattr("jaxclf._tuning.basis.LARGEST_TRANSPOSED", largest_transposed)
     X = sparse.random_array((240, 2000), density=0.01, format="csr", rng=0)
     y = np.arange(240) % 3
     options = {"standardize": False, "learning_rate": 0.01, "l2": 0.1, "max_iter": 9, "tol": 0}
