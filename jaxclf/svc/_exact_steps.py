@@ -13,7 +13,7 @@ from jaxclf.svc._qp import Problem
 # In epsilons of the matrix. A large ridge keeps the inverse accurate while many variables are
 # pinned; smaller ones then reach the flattest directions.
 _FIRST_RIDGE = 1e6
-_RIDGE_AFTER_SUCCESS = 0.05
+_RIDGE_AFTER_SUCCESS = 0.25
 _RIDGE_AFTER_FAILURE = 1e3
 
 

@@ -24,6 +24,8 @@ _OPEN = -1
 _MOST_STEPS = 2**31 - 1
 # float64 rounds in a row that may fail to halve the violation.
 _PATIENCE = 3
+# Another order of summation must find about the same violation, so rounding must be well below tol.
+_ROUNDINGS_IN_TOL = 8
 
 
 class Batch(NamedTuple):
@@ -108,7 +110,7 @@ def _status(
     gave_up = stuck | (spent & (stopping.max_steps is None))
     endings = {
         Status.DIVERGED: np.isnan(violation) | ~np.isfinite(rounding),
-        Status.CONVERGED: np.maximum(violation, 2 * rounding) <= stopping.tol,
+        Status.CONVERGED: np.maximum(violation, _ROUNDINGS_IN_TOL * rounding) <= stopping.tol,
         Status.NOT_SEPARABLE: optimality.margin_is_lost(rounding, ledger.upper)
         | (gave_up & optimality.overlaps(violation, ledger.upper)),
         Status.STALLED if stopping.max_steps is None else Status.STEP_LIMIT: spent,
