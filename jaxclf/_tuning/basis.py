@@ -111,7 +111,6 @@ LBFGS_ROWS = 2048
 FEW_UNITS = 16
 # Adam's largest step is this over √features, so that it moves a unit's input alike at any width.
 ADAM_STEP = 0.12
-LARGEST_ADAM_STEP = 0.03
 # Adam's first steps move every entry by the whole step at once, so the step grows over this many.
 WARM_UP_STEPS = 10
 # A stream has no end to decay towards, so its step stays at this share of that.

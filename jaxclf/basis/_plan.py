@@ -66,7 +66,7 @@ def resolved(plan: Plan, data: Data) -> Plan:
         tol=tuning.TOL,
     )
     if plan.solver == "adam":
-        step = min(tuning.ADAM_STEP / math.sqrt(width), tuning.LARGEST_ADAM_STEP)
+        step = tuning.ADAM_STEP / math.sqrt(width)
         step *= 1 if plan.anneals else tuning.STREAM_STEP_SHARE
         plan = _filled(plan, batch_size=tuning.BATCH_SIZE)
     else:

@@ -45,6 +45,12 @@ def test_solvers_learn_a_curved_boundary(solver):
     assert model.score(*quadrants(seed=1)) > 0.93
 
 
+def test_defaults_learn_a_checkerboard():
+    X = np.random.default_rng(0).uniform(0, 4, (4000, 2))
+    y = X.astype(int).sum(axis=1) % 2
+    assert BasisClassifier(random_state=0).fit(X[::2], y[::2]).score(X[1::2], y[1::2]) > 0.9
+
+
 def test_few_units_get_lbfgs_which_ends_at_a_minimum():
     X, y = clusters(90, deviation=1.5)
     model = classifier(n_hidden=8, l2=1.0, standardize=False, tol=1e-7, max_iter=2000).fit(X, y)
