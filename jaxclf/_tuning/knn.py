@@ -1,7 +1,6 @@
 """Sizes for the neighbour search. None of them changes which neighbours are found."""
 
 import functools
-import os
 from pathlib import Path
 from typing import NamedTuple
 
@@ -39,7 +38,7 @@ def sizes() -> Sizes:
             candidate_bytes=12 * 2**20,
             minima_bytes=18 * 2**20,
             kept_values={"bfloat16": 3 * 2**24, "float32": 2**23},
-            threads=min(os.cpu_count() or 1, 4),
+            threads=min(_tuning.cores(), 4),
             narrow_products=_cpu_multiplies_bfloat16(),
             boxes=True,
         )
@@ -54,6 +53,16 @@ def sizes() -> Sizes:
         narrow_products=False,
         boxes=False,
     )
+
+
+def within_free_memory(query_tile: int) -> int:
+    """``query_tile``, halved until the calls in flight take half a GPU's free memory at most."""
+    free = 0 if _tuning.platform() == "cpu" else _tuning.free_bytes()
+    full = sizes()
+    call_bytes = full.candidate_bytes + full.minima_bytes + 4 * full.query_tile * full.row_tile
+    while 0 < free < 2 * full.threads * call_bytes and query_tile > SMALLEST_QUERY_TILE:
+        query_tile, call_bytes = query_tile // 2, call_bytes // 2
+    return query_tile
 
 
 @functools.cache
@@ -114,6 +123,10 @@ BOXES_FROM_ROWS = {1: 2**13, 2: 2**14, 3: 2**15, 4: 2**16, 5: 2**18, 6: 2**19}
 # The ball around k neighbours nearly always meets no more leaves than a cube of them whose side is
 # this many leaves longer than its own.
 BOX_OVERHANG = 1.3
+# With this many repeats in a sample of this many rows, a row ties with a thousandth of the others,
+# and opening all their leaves costs more than scoring every row.
+GRID_REPEATS = 28
+GRID_SAMPLE = 256
 LEAF_ROWS = 8
 BOX_FANOUT = 8
 # A node is cut into this many slabs by one sort, across the widest spread of a sample of its rows.
@@ -122,7 +135,7 @@ SPREAD_SAMPLE = 32
 
 # Sparse rows
 
-# Rows are made dense if that takes at most this many times their stored values, or is small anyway.
+# Rows are made dense if that takes at most this many times what they store, or is small anyway.
 DENSE_GROWTH = 32
 DENSE_VALUES = 2**20
 # Distances, or stored values of row pairs, that SciPy computes at once.

@@ -19,10 +19,7 @@ from jaxclf.estimators._arrays import answers_in_kind, to_host
 from jaxclf.estimators._base import CLASS_WEIGHT_CONSTRAINT, Classifier, class_multipliers
 from jaxclf.knn import Neighbors, _metrics, _vote
 from jaxclf.knn._driver import Searcher
-
-# SciPy measures these on the host. It would estimate the last two's parameter from each batch.
-_SCIPY_METRICS = {"braycurtis", "canberra", "correlation", "hamming", "jaccard"}
-_REQUIRED_OPTIONS = {"mahalanobis": "VI", "seuclidean": "V"}
+from jaxclf.knn._host_distances import REQUIRED_OPTIONS, SCIPY_METRICS
 
 
 class NeighborsVote(MultiOutputMixin, Classifier):
@@ -39,7 +36,7 @@ class NeighborsVote(MultiOutputMixin, Classifier):
         **Classifier._parameter_constraints,
         "weights": [StrOptions({"uniform", "distance"}), callable, None],
         "p": [Interval(Real, 0, math.inf, closed="right"), None],
-        "metric": [StrOptions({*_metrics.NAMES, *_SCIPY_METRICS, *_REQUIRED_OPTIONS}), callable],
+        "metric": [StrOptions({*_metrics.NAMES, *SCIPY_METRICS}), callable],
         "metric_params": [dict, None],
         "class_weight": [*CLASS_WEIGHT_CONSTRAINT, list],
         "tie_break": [StrOptions(set(_vote.TIE_BREAKS))],
@@ -141,11 +138,10 @@ class NeighborsVote(MultiOutputMixin, Classifier):
             name: value.copy() if isinstance(value, np.ndarray) else value
             for name, value in (self.metric_params or {}).items()
         }
-        if callable(self.metric) or self.metric in _SCIPY_METRICS:
+        if callable(self.metric):
             return self.metric, options
-        if self.metric in _REQUIRED_OPTIONS:
-            if _REQUIRED_OPTIONS[self.metric] not in options:
-                needed = _REQUIRED_OPTIONS[self.metric]
+        if self.metric in SCIPY_METRICS:
+            if (needed := REQUIRED_OPTIONS.get(self.metric)) and needed not in options:
                 raise ValueError(f"metric={self.metric!r} needs {needed!r} in metric_params.")
             return self.metric, options
         if unknown := options.keys() - ({"p", "w"} if self.metric == "minkowski" else set()):

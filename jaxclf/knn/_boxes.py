@@ -9,7 +9,14 @@ from jax import Array
 
 from jaxclf._pytrees import pytree
 from jaxclf._tiling import pad_rows
-from jaxclf._tuning.knn import BOX_FANOUT, LEAF_ROWS, SLABS, SPREAD_SAMPLE
+from jaxclf._tuning.knn import (
+    BOX_FANOUT,
+    GRID_REPEATS,
+    GRID_SAMPLE,
+    LEAF_ROWS,
+    SLABS,
+    SPREAD_SAMPLE,
+)
 from jaxclf.knn._metrics import Metric, distances
 from jaxclf.knn._select import members_of, smallest, take
 
@@ -22,6 +29,13 @@ class Boxes:
     """The original index of each row."""
     levels: list[Any]
     """(boxes, 2, features) lower and upper corners, from the largest boxes to the leaves."""
+
+
+def is_crowded_grid(X: np.ndarray) -> bool:
+    """Whether a sample of the rows holds only integers, and often the same point twice."""
+    sample = X[np.random.default_rng(0).integers(len(X), size=GRID_SAMPLE)].astype(np.float64)
+    is_grid = (sample == sample.round()).all()
+    return bool(is_grid) and GRID_SAMPLE - len(np.unique(sample, axis=0)) >= GRID_REPEATS
 
 
 def fit_boxes(X: np.ndarray, size: int) -> Boxes:

@@ -18,9 +18,9 @@ from jaxclf._tiling import aligned_empty, bucket, dense, power_of_two, round_up
 from jaxclf._tuning import knn as tuning
 from jaxclf._types import Rows
 from jaxclf.knn import _host_distances, _search
-from jaxclf.knn._boxes import fit_boxes
-from jaxclf.knn._metrics import NAMES, NAN_DISTANCE, Metric, MetricLike, resolve
-from jaxclf.knn._plans import Plan, boxes_pay, row_tile, slots_for
+from jaxclf.knn._boxes import fit_boxes, is_crowded_grid
+from jaxclf.knn._metrics import INFINITE_DISTANCE, NAMES, NAN_DISTANCE, Metric, MetricLike, resolve
+from jaxclf.knn._plans import Plan, boxes_pay, can_sketch, row_tile, slots_for
 from jaxclf.knn._search import Index, Neighbors
 
 _attempt = jax.jit(_search.attempt, static_argnames=("plan", "dtype"))
@@ -47,14 +47,14 @@ class Searcher:
     def __init__(self, X: Rows, metric: MetricLike, options: dict[str, Any], device: Any = None):
         self._device = device
         self._measure: _host_distances.Measure | None = None
-        self._is_precomputed = metric == "precomputed"
+        self._metric = metric
         with working_on(device):
             traced = _traced_metric(metric, options, X.shape[1])
-            if traced is not None and not self._is_precomputed and not _is_wide(X):
+            if traced is not None and metric != "precomputed" and not _is_wide(X):
                 self.rows, self._index = _prepare(X, traced, device)
                 return
         self.rows = X.copy()
-        if self._is_precomputed:
+        if metric == "precomputed":
             self._measure = _host_distances.precomputed
         elif traced is None or callable(metric):
             self._measure = _host_distances.by_scipy(self.rows, metric, options)
@@ -95,7 +95,9 @@ class Searcher:
 
         for rung in self._ladder(k):
             waiting = np.flatnonzero(~is_decided)
-            size = _tile_size(len(waiting), rung.query_tile)
+            if not len(waiting):
+                break
+            size = _tile_size(len(waiting), tuning.within_free_memory(rung.query_tile))
             # Batches are interleaved, so that one speaks for the rest even among sorted queries.
             n_batches = -(-len(waiting) // size)
             batches = [waiting[first::n_batches] for first in range(n_batches)]
@@ -122,11 +124,15 @@ class Searcher:
     def _check(self, distances: np.ndarray) -> None:
         if distances.min() == -np.inf:
             raise ValueError(NAN_DISTANCE)
-        if self._is_precomputed and distances.max() == np.inf:
+        # A caller's own metric may well put rows infinitely far away.
+        if distances.max() < np.inf or callable(self._metric):
+            return
+        if self._metric == "precomputed":
             raise ValueError(
                 f"{distances.shape[1]} neighbors per sample are required, but some rows of the "
                 "sparse precomputed matrix store fewer."
             )
+        raise ValueError(INFINITE_DISTANCE)
 
 
 def _select_measured(
@@ -153,10 +159,9 @@ def _traced_metric(metric: MetricLike, options: dict[str, Any], n_features: int)
 
 
 def _is_wide(X: Rows) -> bool:
-    limit = (
-        max(tuning.DENSE_GROWTH * X.nnz, tuning.DENSE_VALUES) if sparse.issparse(X) else math.inf
-    )
-    return math.prod(X.shape) > limit
+    if not sparse.issparse(X):
+        return False
+    return math.prod(X.shape) > max(tuning.DENSE_GROWTH * (X.nnz + X.shape[0]), tuning.DENSE_VALUES)
 
 
 def _prepare(X: Rows, metric: Metric, device: Any) -> tuple[Rows, Index]:
@@ -168,7 +173,9 @@ def _prepare(X: Rows, metric: Metric, device: Any) -> tuple[Rows, Index]:
     size = n_shards * round_up(size, row_tile(size))
     rows = dense(X)
 
-    if mesh is None and boxes_pay(metric, X.shape):
+    is_boxed = mesh is None and boxes_pay(metric, X.shape)
+    # A sketch settles ties among small integers at once, where boxes must open every tied leaf.
+    if is_boxed and not (can_sketch(metric) and is_crowded_grid(rows)):
         boxes = fit_boxes(rows, size)
         ordered = _padded_copy(rows.take(boxes.order[:n_rows], axis=0), size)
         index = Index(place_rows(ordered, None), jnp.int32(n_rows), None, boxes, *metric)

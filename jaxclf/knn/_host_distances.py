@@ -19,10 +19,17 @@ from jaxclf.knn._metrics import Metric
 Measure: TypeAlias = Callable[[Rows], np.ndarray]
 """From a few queries to their float64 distances from every training row."""
 
+_BOOLEAN_METRICS = {"dice", "jaccard", "rogerstanimoto", "russellrao", "sokalsneath", "yule"}
+REQUIRED_OPTIONS = {"mahalanobis": "VI", "seuclidean": "V"}
+"""What SciPy would otherwise estimate anew from each batch."""
+SCIPY_METRICS = {"braycurtis", "canberra", "correlation", "hamming"}.union(
+    _BOOLEAN_METRICS, REQUIRED_OPTIONS
+)
+
 # A sum that cancels to less than this share of its terms is recomputed from differences.
 _CANCELLATION = 1 / 8
+# So is a sum below this, and a cosine distance below the next.
 _UNDERFLOW = 1e-280
-# So is a cosine distance below this.
 _PARALLEL = 1e-3
 
 
@@ -38,10 +45,11 @@ def precomputed(queries: Rows) -> np.ndarray:
 def by_scipy(X: Rows, metric: Any, options: dict[str, Any]) -> Measure:
     """For a Python function of two points, or the name of one of SciPy's metrics."""
     step = max(HOST_VALUES // X.shape[1], 1)
+    dtype = bool if isinstance(metric, str) and metric in _BOOLEAN_METRICS else np.float64
 
     def measure(queries: Rows) -> np.ndarray:
-        points = np.asarray(dense(queries), np.float64)
-        tiles = (dense(X[i : i + step]).astype(np.float64) for i in range(0, X.shape[0], step))
+        points = np.asarray(dense(queries), dtype)
+        tiles = (dense(X[i : i + step]).astype(dtype) for i in range(0, X.shape[0], step))
         matrix = np.hstack([cdist(points, tile, metric, **options) for tile in tiles])
         return np.where(np.isnan(matrix), -np.inf, matrix)  # as `distances` marks them
 

@@ -16,9 +16,14 @@ MetricLike: TypeAlias = str | Callable[..., Any]
 
 POWERS = {"euclidean": 2, "sqeuclidean": 2, "manhattan": 1, "chebyshev": math.inf}
 ALIASES = {"l2": "euclidean", "l1": "manhattan", "cityblock": "manhattan", "infinity": "chebyshev"}
-NAMES = (*POWERS, *ALIASES, "minkowski", "cosine", "precomputed")
+_WITHOUT_POWER = ("cosine", "haversine", "precomputed")
+NAMES = (*POWERS, *ALIASES, "minkowski", *_WITHOUT_POWER)
 
 NAN_DISTANCE = "The metric gave NaN for some pair of points."
+INFINITE_DISTANCE = (
+    "The distance to some neighbour overflows, so the neighbours cannot be ordered. Scale the "
+    "features down, or change the metric or p."
+)
 
 # A ratio below 2 raised to a higher power could overflow float32.
 _LARGEST_EXACTLY_SCALED_POWER = 64
@@ -32,7 +37,7 @@ class Metric(NamedTuple):
 
 
 def resolve(metric: MetricLike, p: Any = 2) -> Metric:
-    if callable(metric) or metric in ("cosine", "precomputed"):
+    if callable(metric) or metric in _WITHOUT_POWER:
         return Metric(metric)
     if metric not in NAMES:
         raise ValueError(f"metric must be a function or one of {NAMES}; got {metric!r}.")
@@ -54,13 +59,15 @@ def distances(metric: Metric, a: Array, b: Array, dtype: Any, rescale: bool = Tr
     if callable(metric.name):
         found = jnp.vectorize(metric.name, signature="(n),(n)->()")(a, b).astype(dtype)
         return jnp.where(jnp.isnan(found), -jnp.inf, found)  # sorts first, so it cannot be missed
-    if metric.p is None:
+    if metric.name == "haversine":
+        return _haversine(a, b)
+    if metric.name == "cosine":
         return _cosine(*((_near_one(a), _near_one(b)) if rescale else (a, b)))
     if metric.name == "sqeuclidean":
         return _sum(jnp.square(a - b))
     if metric.p == 2 and not rescale:
         return jnp.sqrt(_sum(jnp.square(a - b)))
-    return norms(a - b, metric.p)
+    return norms(a - b, metric.p or 2)
 
 
 def least_magnitudes(points: Array) -> Array:
@@ -83,9 +90,12 @@ def norms(vectors: Array, p: float) -> Array:
         return _sum(sizes) if p == 1 else _sum(sizes**p) ** (1 / p)
     largest = lax.stop_gradient(_max(sizes))
     unit = power_of_two_below(largest)
-    if p > _LARGEST_EXACTLY_SCALED_POWER:
-        unit = jnp.where(jnp.isfinite(largest), jnp.maximum(largest, unit), unit)
     ratios = (vectors if p == 2 else sizes) * (1 / unit)[..., None]
+    if p > _LARGEST_EXACTLY_SCALED_POWER:
+        top = jnp.clip(largest / unit, 1, 4)
+        # A higher power would give the same norm, but blow up the rounding of the largest ratio.
+        p = min(p, 16 / float(jnp.finfo(sizes.dtype).eps))
+        return unit * (top * _sum((ratios / top[..., None]) ** p) ** (1 / p))
     total = _sum(ratios ** (int(p) if p == int(p) else p))
     return unit * (jnp.sqrt(total) if p == 2 else total ** (1 / p))
 
@@ -115,6 +125,16 @@ def _cosine(a: Array, b: Array) -> Array:
     # Rounding in the sums must not put a point at a distance from itself.
     is_same = (_max(jnp.abs(a - b)) == 0) & (squares > 0)
     return jnp.where(is_same, 0, jnp.clip(1 - cosines, 0, 2))
+
+
+def _haversine(a: Array, b: Array) -> Array:
+    if a.shape[-1] != 2:
+        raise ValueError(
+            "Haversine distance only valid in 2 dimensions: latitude and longitude, in radians."
+        )
+    north, east = jnp.unstack(jnp.sin((a - b) / 2) ** 2, axis=-1)
+    squared_half_chord = north + jnp.cos(a[..., 0]) * jnp.cos(b[..., 0]) * east
+    return 2 * jnp.arcsin(jnp.sqrt(jnp.clip(squared_half_chord, 0, 1)))
 
 
 def _sum(terms: Array) -> Array:

@@ -13,7 +13,14 @@ from jaxclf._tiling import map_tiles, pad_rows, round_up
 from jaxclf._tuning import knn as tuning
 from jaxclf._types import Numeric
 from jaxclf.knn import _vote
-from jaxclf.knn._metrics import NAN_DISTANCE, Metric, MetricLike, distances, resolve
+from jaxclf.knn._metrics import (
+    INFINITE_DISTANCE,
+    NAN_DISTANCE,
+    Metric,
+    MetricLike,
+    distances,
+    resolve,
+)
 from jaxclf.knn._plans import Plan, slots_for
 from jaxclf.knn._search import (
     Index,
@@ -89,6 +96,8 @@ def predict_proba(
     weights: _vote.Weights = "uniform",
 ) -> tuple[Array, Faults]:
     """Each class's share of the vote, for labels ``0..n_classes-1``."""
+    if not isinstance(n_classes, Integral) or n_classes < 1:
+        raise ValueError(f"n_classes must be a positive integer; got {n_classes}.")
     y, neighbors, strengths, faults = _consult(X, y, queries, k, metric, p, weights)
     votes = map_tiles(
         lambda tile: _vote.tally(tile[0], tile[1], n_classes),
@@ -108,6 +117,8 @@ def _consult(
 
 
 def _as_index(X: Any, metric: MetricLike | None, p: float) -> tuple[Index, Faults]:
+    if p != 2 and metric != "minkowski":
+        raise ValueError(f"p={p} applies only with metric='minkowski'; got metric={metric!r}.")
     if not isinstance(X, Index):
         X = as_matrix("X", X)
         chosen = resolve("euclidean" if metric is None else metric, p)
@@ -116,7 +127,9 @@ def _as_index(X: Any, metric: MetricLike | None, p: float) -> tuple[Index, Fault
         n_rows = jnp.int32(len(X))
         return Index(X, n_rows, fit_sketches(X, n_rows, chosen), None, *chosen), finite("X", X)
     if metric is not None and resolve(metric, p) != (X.metric, X.p):
-        raise ValueError(f"The index was built for the metric {X.metric!r}, not {metric!r}.")
+        raise ValueError(
+            f"The index was built for the metric {X.metric!r} (p={X.p}); leave metric out."
+        )
     # An index that was refused under a trace has NaN in every float.
     return X, finite("X", X.rows[:1])
 
@@ -139,6 +152,8 @@ def _search(X: Any, queries: Numeric, k: int, metric: Any, p: float) -> tuple[Ne
     is_valid = ~jnp.array(list(faults.values())).any()
     found, indices = _climb(*lax.stop_gradient((index, queries)), k, is_valid)
     faults[NAN_DISTANCE] = (found == -jnp.inf).any()
+    if not callable(index.metric):
+        faults[INFINITE_DISTANCE] = (found == jnp.inf).any()
     found = _differentiable(Metric(index.metric, index.p), found, indices, index.rows, queries)
     return Neighbors(found, indices), faults
 

@@ -11,7 +11,7 @@ Weights: TypeAlias = str | Callable[[Any], Any] | None
 TIE_BREAKS = ("lowest", "nearest")
 BAD_WEIGHTS = (
     "All neighbors of some sample are getting zero weights, or one has a negative or NaN weight. "
-    "Change weights or class_weight."
+    "Change weights, class_weight or the metric."
 )
 
 
@@ -28,7 +28,7 @@ def neighbor_weights(distances: Any, weights: Weights) -> Any:
                 f"got {values.shape}."
             )
     elif weights == "distance":
-        is_zero = distances < xp.finfo(distances.dtype).tiny
+        is_zero = xp.abs(distances) < xp.finfo(distances.dtype).tiny
         values = xp.where(is_zero, xp.inf, 1 / xp.where(is_zero, 1, distances))
     else:
         raise ValueError(f"weights must be 'uniform', 'distance' or a function; got {weights!r}.")

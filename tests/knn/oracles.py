@@ -13,6 +13,12 @@ def distances(X, queries, metric="euclidean", p=2):
     if metric == "cosine":
         lengths = np.outer(np.linalg.norm(queries, axis=1), np.linalg.norm(X, axis=1))
         return 1 - queries @ X.T / np.where(lengths > 0, lengths, 1)
+    if metric == "haversine":  # the angle between points on the unit sphere
+        a, b = (
+            np.stack([np.cos(north) * np.cos(east), np.cos(north) * np.sin(east), np.sin(north)], 1)
+            for north, east in (X.T, queries.T)
+        )
+        return np.arctan2(np.linalg.norm(np.cross(b[:, None], a), axis=2), b @ a.T)
     if metric == "sqeuclidean":
         return np.array([((X - query) ** 2).sum(axis=1) for query in queries])
     return np.array([np.linalg.norm(X - query, POWERS.get(metric, p), axis=1) for query in queries])

@@ -110,6 +110,8 @@ def test_nearby_shapes_and_k_compile_nothing():
         ({"class_weight": {0: 0}, "k": 1}, None, "class_weight"),
         ({"metric": "seuclidean"}, None, "'V' in metric_params"),
         ({"metric_params": {"q": 1}}, None, "takes no metric_params"),
+        ({"metric": "haversine"}, None, "2 dimensions"),
+        ({"metric": lambda a, b: -float(a @ b), "weights": "distance"}, None, "negative"),
         ({"p": None}, None, "p above 0"),
     ],
 )

@@ -83,6 +83,13 @@ def test_a_metric_of_scipy():
     assert_nearest(found, (queries[:, None] != X).mean(axis=2))
 
 
+def test_boolean_metrics_count_any_nonzero_value_as_true():
+    X, queries = draw("small integers", 50)
+    a, b = X != 0, queries[:, None] != 0
+    matrix = (a ^ b).sum(axis=2) / (a.sum(axis=1) + b.sum(axis=2))
+    assert_nearest(fitted(X, metric="dice").kneighbors(queries), matrix)
+
+
 @pytest.mark.parametrize(
     "metric", [lambda a, b: jnp.sqrt(a[0] - b[0]), lambda a, b: float(a[0]) * np.nan]
 )

@@ -64,10 +64,20 @@ def test_bfloat16_filter_in_segments(monkeypatch, attempts, kind):
 @pytest.mark.parametrize("kind", KINDS)
 def test_boxes(monkeypatch, attempts, kind):
     monkeypatch.setitem(tuning.BOXES_FROM_ROWS, 2, 0)
+    monkeypatch.setattr(_driver, "is_crowded_grid", lambda X: False)
     monkeypatch.setattr(tuning, "EXHAUSTIVE_RETRY_VALUES", 0)
     X, queries = draw(kind, 2000, 2)
     assert_nearest(fitted(X).kneighbors(queries), oracles.distances(X, queries))
     assert attempts[0].filter == "boxes"
+
+
+def test_few_integer_features_skip_boxes_only_where_rows_repeat(monkeypatch, attempts):
+    monkeypatch.setitem(tuning.BOXES_FROM_ROWS, 2, 0)
+    X, queries = draw("small integers", 2000, 2)
+    assert_nearest(fitted(X).kneighbors(queries), oracles.distances(X, queries))
+    assert [plan.filter for plan in attempts] == ["float32"]
+    spread = np.random.default_rng(0).integers(1000, size=X.shape)
+    assert fitted(spread)._searcher()._index.boxes is not None
 
 
 def test_boxes_open_enough_leaves_for_a_large_k(attempts):
@@ -104,10 +114,28 @@ def test_metrics(metric, p):
     assert_array_equal(found[0][:4, 0], 0)
 
 
+def test_great_circles():
+    X, queries = draw(n_rows=50, n_features=2)
+    found = fitted(X, metric="haversine").kneighbors(queries)
+    assert_nearest(found, oracles.distances(X, queries, "haversine"), atol=1e-15)
+
+
+@pytest.mark.parametrize(
+    ("scale", "options"), [(1e200, {"metric": "sqeuclidean"}), (1, {"p": 1e-3})]
+)
+def test_distances_that_overflow_are_refused(scale, options):
+    X, queries = draw(n_rows=50, n_features=3)
+    with pytest.raises(ValueError, match="overflows"):
+        fitted(X * scale, **options).predict(queries * scale)
+
+
 def test_a_high_power_neither_overflows_nor_vanishes():
     X, queries = draw(n_rows=50, n_features=3)
     found = fitted(1e3 * X, p=150).kneighbors(1e3 * queries[4:])
     assert_nearest(found, 1e3 * oracles.distances(X, queries[4:], "minkowski", 150))
+    assert_nearest(
+        fitted(X, p=1e30).kneighbors(queries), oracles.distances(X, queries, "chebyshev")
+    )
 
 
 def test_an_offset_in_float32_alone_and_in_many_batches():
@@ -173,6 +201,13 @@ def test_gpu_sizes_give_the_same_neighbours(monkeypatch):
     monkeypatch.setattr(_tuning, "platform", lambda: "gpu")
     X, queries = draw("small integers", 3000)
     assert_nearest(fitted(X, 17).kneighbors(queries), oracles.distances(X, queries))
+
+
+def test_a_nearly_full_gpu_takes_fewer_queries_at_once(monkeypatch):
+    monkeypatch.setattr(_tuning, "platform", lambda: "gpu")
+    for free, tile in [(0, 2048), (2**36, 2048), (2**30, 256), (1, 8)]:
+        monkeypatch.setattr(_tuning, "free_bytes", lambda free=free: free)
+        assert tuning.within_free_memory(2048) == tile
 
 
 @pytest.mark.parametrize(
