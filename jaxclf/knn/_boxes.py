@@ -79,9 +79,12 @@ def shortlist(
     The test takes each query's k-th smallest distance within its leaves.
     """
 
+    single = jnp.finfo(jnp.float32)
+
     def gaps(corners: Array) -> Array:
         nearest = jnp.maximum(corners[..., 0, :], jnp.minimum(queries, corners[..., 1, :]))
-        return distances(metric, nearest, queries, dtype)
+        # Selection is faster in float32, and a gap may always be understated.
+        return jnp.minimum(distances(metric, nearest, queries, dtype), single.max).astype("float32")
 
     first = max(
         i for i, level in enumerate(boxes.levels) if i == 0 or len(level) <= width * BOX_FANOUT
@@ -93,4 +96,5 @@ def shortlist(
         kept, floor = take(children, best.positions), jnp.minimum(floor, best.floor)
 
     rounding = (2 * queries.shape[1] + 16) * jnp.finfo(dtype).eps / min(metric.p or 1, 1)
-    return kept, lambda farthest: floor > farthest * (1 + rounding)
+    margin = 1 + float(rounding) + 2 * float(single.eps)
+    return kept, lambda farthest: floor > farthest * margin + single.tiny

@@ -71,6 +71,15 @@ def test_boxes(monkeypatch, attempts, kind):
     assert attempts[0].filter == "boxes"
 
 
+@pytest.mark.parametrize("scale", [1e200, 1e-200, 1e-40])
+def test_boxes_beyond_the_range_of_float32(monkeypatch, scale):
+    monkeypatch.setitem(tuning.BOXES_FROM_ROWS, 2, 0)
+    monkeypatch.setattr(tuning, "EXHAUSTIVE_RETRY_VALUES", 0)
+    X, queries = draw("heavy tails", 2000, 2)
+    found = fitted(X * scale).kneighbors(queries * scale)
+    assert_nearest(found, oracles.distances(X, queries) * scale, rtol=1e-10)
+
+
 def test_few_integer_features_skip_boxes_only_where_rows_repeat(monkeypatch, attempts):
     monkeypatch.setitem(tuning.BOXES_FROM_ROWS, 2, 0)
     X, queries = draw("small integers", 2000, 2)
