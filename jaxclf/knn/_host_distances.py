@@ -14,7 +14,7 @@ from scipy.spatial.distance import cdist
 from jaxclf._tiling import dense
 from jaxclf._tuning.knn import HOST_VALUES
 from jaxclf._types import Rows
-from jaxclf.knn._metrics import Metric
+from jaxclf.knn._metrics import NEARLY_PARALLEL, Metric
 
 Measure: TypeAlias = Callable[[Rows], np.ndarray]
 """From a few queries to their float64 distances from every training row."""
@@ -28,9 +28,8 @@ SCIPY_METRICS = {"braycurtis", "canberra", "correlation", "hamming"}.union(
 
 # A sum that cancels to less than this share of its terms is recomputed from differences.
 _CANCELLATION = 1 / 8
-# So is a sum below this, and a cosine distance below the next.
+# So is a sum below this.
 _UNDERFLOW = 1e-280
-_PARALLEL = 1e-3
 
 
 def precomputed(queries: Rows) -> np.ndarray:
@@ -87,7 +86,7 @@ def _sparse_cosine(X: Any) -> Measure:
     def measure(queries: Rows) -> np.ndarray:
         queries = _directions(queries)
         matrix = np.minimum(1 - (queries @ columns).toarray(), 2)
-        in_queries, in_rows = doubtful = np.nonzero(matrix < _PARALLEL)
+        in_queries, in_rows = doubtful = np.nonzero(matrix < NEARLY_PARALLEL)
         matrix[doubtful] = _direct_distances(queries, X, in_queries, in_rows, 2) ** 2 / 2
         return matrix
 

@@ -25,6 +25,8 @@ INFINITE_DISTANCE = (
     "features down, or change the metric or p."
 )
 
+# A cosine distance below this has lost digits to cancellation, and is computed another way.
+NEARLY_PARALLEL = 1e-3
 # A ratio below 2 raised to a higher power could overflow float32.
 _LARGEST_EXACTLY_SCALED_POWER = 64
 
@@ -120,11 +122,15 @@ def _near_one(points: Array) -> Array:
 
 
 def _cosine(a: Array, b: Array) -> Array:
-    squares = _sum(a * a) * _sum(b * b)
-    cosines = _sum(a * b) / jnp.sqrt(jnp.where(squares > 0, squares, 1))
+    aa, ab, bb = _sum(a * a), _sum(a * b), _sum(b * b)
+    has_angle = aa * bb > 0
+    cosines = ab / jnp.sqrt(jnp.where(has_angle, aa * bb, 1))
+    # 1 - cos cancels between nearly parallel points, and sin² / (1 + cos) does not.
+    across = b * aa[..., None] - a * ab[..., None]
+    precise = _sum(across * across) / jnp.where(has_angle, aa * aa * bb * (1 + abs(cosines)), 1)
+    found = jnp.where(1 - cosines < NEARLY_PARALLEL, precise, jnp.minimum(1 - cosines, 2))
     # Rounding in the sums must not put a point at a distance from itself.
-    is_same = (_max(jnp.abs(a - b)) == 0) & (squares > 0)
-    return jnp.where(is_same, 0, jnp.clip(1 - cosines, 0, 2))
+    return jnp.where((_max(jnp.abs(a - b)) == 0) & has_angle, 0, found)
 
 
 def _haversine(a: Array, b: Array) -> Array:

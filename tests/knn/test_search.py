@@ -123,6 +123,20 @@ def test_metrics(metric, p):
     assert_array_equal(found[0][:4, 0], 0)
 
 
+def test_cosine_tells_nearly_parallel_rows_apart():
+    X, queries = (points + 1e8 for points in draw())
+    directions = [points / np.linalg.norm(points, axis=1, keepdims=True) for points in (X, queries)]
+    matrix = oracles.distances(*directions, "sqeuclidean") / 2
+    assert_nearest(fitted(X, metric="cosine").kneighbors(queries), matrix, rtol=1e-6)
+
+
+def test_cosine_ties_between_multiples_go_by_index():
+    X = np.outer(np.arange(600, 0, -1), np.arange(16))
+    distances, indices = fitted(X, metric="cosine").kneighbors(1.0 * X[-32:])
+    assert_array_equal(indices, [range(5)] * 32)
+    assert_array_equal(distances, 0)
+
+
 def test_great_circles():
     X, queries = draw(n_rows=50, n_features=2)
     found = fitted(X, metric="haversine").kneighbors(queries)
