@@ -25,8 +25,8 @@ from benchmarks.contestants import Contestant
 from benchmarks.data import Dataset
 
 # Warm runs go on for this long. A first run slower than these limits is the only one.
-WARM_SECONDS = 1.0
-RUN_ONCE_ABOVE = 3.0
+WARM_SECONDS = 2.0
+RUN_ONCE_ABOVE = 10.0
 RUN_ONCE_ABOVE_IF_WARMING_UP = 30.0
 
 # Imported once, before any clock starts. None of them starts a device; missing ones are skipped.

@@ -153,4 +153,5 @@ def class_indices(y: Array, n_classes: int) -> Faults:
         f"y must hold the integers 0..{n_classes - 1}. "
         "Convert with np.unique(y, return_inverse=True)."
     )
+    y = y.astype(jnp.result_type(y, jnp.float32))  # n_classes may not fit in y's own dtype
     return {message: ((y < 0) | (y >= n_classes) | (y != jnp.round(y))).any()}

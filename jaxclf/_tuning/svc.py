@@ -63,8 +63,6 @@ DENSE_CELLS_PER_VALUE = 32
 PRODUCT_WORK = 3e10
 # A kernel value's exponential costs about as much as this many features.
 FEATURES_PER_EXPONENTIAL = 100
-# Support vectors are padded to at least this many, so that a grid of models shares its code.
-FEWEST_VECTORS = 2048
 # Kernel values that the host computes at once.
 HOST_TILE = 2**21
 
@@ -122,14 +120,13 @@ def plan(
     easy: bool = True,
 ) -> Plan:
     """The sizes for one two-class problem. Small blocks suit an ``easy`` one: few rows are free."""
+    small = n_rows <= SMALL_PROBLEM
     if _on_cpu():
         # A 512-row float32 block about fills a core's second-level cache.
-        block = min(n_rows, 128 if easy and n_rows <= SMALL_PROBLEM else 512)
+        block = min(n_rows, 128 if easy and small else 512)
         shortlist = 2048 if n_rows < 12_000 else 4096 if n_rows < 150_000 else 16_384
-        tile, check_every = (
-            (2048, 128 if n_rows <= SMALL_PROBLEM else 256),
-            4 if block <= 128 else 8,
-        )
+        tile = (2048, 128 if small else 256)
+        check_every = 4 if block <= 128 else 8
     else:
         block, shortlist = min(n_rows, 2048), 16_384
         tile, check_every = (65_536, 2048), 32
@@ -138,26 +135,19 @@ def plan(
     return Plan(sizes, store, check_every, tile, lockstep=not _on_cpu())
 
 
-def stepped_plan(n_rows: int, cache_bytes: float, easy: bool) -> Plan:
-    """The sizes for a problem on a row cache."""
-    traced = plan(n_rows, WIDE, cache_bytes, easy=easy)
-    block = traced.sizes[-1]
-    if n_rows <= 1536:  # one stored shortlist saves many calls from Python
-        sizes: tuple[int, ...] = (n_rows, block)
-    else:
-        sizes = (block,) if _cache_suffices(n_rows, cache_bytes) else (2048, block)
+def stepped_plan(n_rows: int, easy: bool) -> Plan:
+    """The sizes for a problem stepped from Python, where a stored shortlist saves many calls."""
+    traced = plan(n_rows, WIDE, easy=easy)
+    shortlist, block = (1536, 384) if _on_cpu() else (8192, 2048)
+    sizes = min(n_rows, shortlist), min(traced.sizes[-1], block)
     return traced._replace(sizes=sizes, store_shortlist=True)
 
 
 def worth_caching(n_rows: int, n_features: int, cache_bytes: float) -> bool:
     """Whether a row cache on the host beats computing dense rows again."""
     costly = _on_cpu() and n_features >= WIDE and n_rows > SMALL_PROBLEM
-    return costly and _cache_suffices(n_rows, cache_bytes)
-
-
-def _cache_suffices(n_rows: int, cache_bytes: float) -> bool:
-    """Free rows are used again and again, and are seldom more than an eighth of all."""
-    return 4 * n_rows * (n_rows / 8) <= cache_bytes
+    # It must hold the free rows, which are seldom more than an eighth of all.
+    return costly and 4 * n_rows * (n_rows / 8) <= cache_bytes
 
 
 def rows_per_fill(n_rows: int) -> int:
@@ -212,6 +202,11 @@ def vector_tile(n_vectors: int, n_classes: int) -> int:
     if n_vectors >= 512 * n_classes:
         return 256 if _on_cpu() else 4096
     return 64 if n_classes <= 64 else 8
+
+
+def padded_tiles(n_tiles: int, tile: int) -> int:
+    """The bucket for tiles of support vectors: coarse, so that a grid of models shares its code."""
+    return max(round_up(n_tiles, max(power_of_two(n_tiles) // 4, 1)), 2048 // tile)
 
 
 def share_a_shape(lengths: np.ndarray) -> int:

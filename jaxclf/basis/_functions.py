@@ -179,8 +179,6 @@ def _problem(
 ) -> tuple[Params, Batches, Array, Faults]:
     params, X, faults = _model_and_rows(params, X)
     y = as_vector("y", y, len(X))
-    if y.dtype.itemsize < 4:  # the number of classes would wrap when compared with it
-        y = y.astype(jnp.float32)
     faults |= finite("y", y)
     faults |= signed_labels(y) if params.b.ndim == 0 else class_indices(y, len(params.b))
     weights, weight_faults = as_weights(sample_weight, X)

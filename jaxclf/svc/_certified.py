@@ -36,7 +36,13 @@ class _Round(NamedTuple):
 
 
 def solve(
-    points: Computed, y: Array, lower: Array, upper: Array, beta: Array, tol: Array, limit: Array
+    points: Computed,
+    y: Array,
+    lower: Array,
+    upper: Array,
+    start: Array | None,
+    tol: Array,
+    limit: Array,
 ) -> Result:
     """Solve in rounds, each of which ends by computing the gradient again from scratch."""
     plan = tuning.plan(*points.X.shape, easy=len(y) <= tuning.PRESUMED_EASY)
@@ -55,13 +61,12 @@ def solve(
         return jnp.sqrt(jnp.maximum(squared.matvec(every_row, beta**2, plan.tile), beta**2))
 
     def next_round(last: _Round) -> _Round:
-        # The first round takes no steps: it only measures the starting point.
+        # Round 0 takes no steps: it only measures a caller's starting point.
         steps_left = jnp.where(last.number > 0, limit - last.steps, 0)
         centred = last.gradient - optimality.midpoint(last.beta, last.gradient, lower, upper)
         aim = tuning.TOL_MARGIN * jnp.maximum(tol - last.allowance, tol / 4)
         problem = Problem(centred, lower - last.beta, upper - last.beta, aim, steps_left, noise)
-        start = _working_set.init(problem)
-        state = _working_set.run(points, problem, start, plan, _UNLIMITED)
+        state = _working_set.run(points, problem, _working_set.init(problem), plan, _UNLIMITED)
         beta = optimality.add_within(last.beta, state.x, lower, upper, y.dtype)
         beta = optimality.balance(beta, lower, upper)
         gradient = points.matvec(every_row, beta, plan.tile) - y
@@ -85,7 +90,8 @@ def solve(
         return (last.number == 0) | (more & ~proven(last) & ~jnp.isnan(last.violation))
 
     zero, nothing = jnp.int32(0), jnp.zeros((), y.dtype)
-    first = _Round(beta, -y, nothing, nothing, zero, zero, jnp.array(True))
+    beta, number = (jnp.zeros_like(y), zero + 1) if start is None else (start, zero)
+    first = _Round(beta, -y, nothing + jnp.inf, nothing, zero, number, jnp.array(True))
     last = lax.while_loop(unfinished, next_round, first)
     overlapping = optimality.overlaps(last.violation + last.allowance, upper)
     status = jnp.select(

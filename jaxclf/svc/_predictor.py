@@ -17,7 +17,7 @@ from scipy import sparse
 
 from jaxclf._products import matmul
 from jaxclf._sharding import map_shards, place_rows
-from jaxclf._tiling import dense, power_of_two, round_up, stream_rows
+from jaxclf._tiling import dense, round_up, stream_rows
 from jaxclf._tuning import svc as tuning
 from jaxclf._types import Rows
 from jaxclf.kernels import Kernel, Linear
@@ -144,7 +144,7 @@ class Predictor:
             for owner, part in enumerate(class_slices(machine))
             for start in range(part.start, part.stop, size)
         ]
-        n_tiles = round_up(max(power_of_two(len(spans)), tuning.FEWEST_VECTORS // size), n_shards)
+        n_tiles = round_up(tuning.padded_tiles(len(spans), size), n_shards)
         spans += [(-1, 0, 0)] * (n_tiles - len(spans))
         # Dealt out like cards, so that every device gets as many real tiles.
         dealt = np.array(spans).reshape(-1, n_shards, 3).transpose(2, 1, 0).reshape(3, -1)
@@ -173,7 +173,12 @@ def _summarise(
         def add_tile(i: Array, sums: Array) -> Array:
             X, norms = (lax.dynamic_slice_in_dim(v, i * size, size) for v in tiles[:2])
             values = queries.against(Computed(X, norms, queries.kernel).astype(dtype))
-            total = sums[tiles.owner[i]] + matmul(values, tiles.coefficients[i].astype(dtype))
+            coefficients = tiles.coefficients[i].astype(dtype)
+            if n_classes == 2:  # one opponent: a sum fuses with the kernel, and a product does not
+                added = (values * coefficients.sum(1)).sum(1, keepdims=True)
+            else:
+                added = matmul(values, coefficients)
+            total = sums[tiles.owner[i]] + added
             return lax.dynamic_update_index_in_dim(sums, total, tiles.owner[i], 0)
 
         empty = jnp.zeros((n_classes, len(queries.X), n_classes), dtype)

@@ -61,9 +61,9 @@ def fit(
     X, y, faults = _check_data(X, y, kernel)
     weights, weight_faults = as_weights(sample_weight, X)
     C, tol = _as_number("C", C, X), _as_number("tol", tol, X)
-    start = jnp.zeros_like(y) if alpha0 is None else as_vector("alpha0", alpha0, len(X))
+    start = None if alpha0 is None else as_vector("alpha0", alpha0, len(X)).astype(X.dtype) * y
     used = weights > 0
-    faults |= weight_faults | finite("alpha0", start)
+    faults |= weight_faults | ({} if start is None else finite("alpha0", start))
     faults |= {
         "C must be positive.": ~(C > 0),
         "tol must be positive.": ~(tol > 0),
@@ -78,7 +78,7 @@ def fit(
     lower, upper = bounds(y, jnp.where(hard & used, jnp.inf, jnp.where(hard, 0, C) * weights))
     origin = _origin(X, used) if can_centre(kernel) else jnp.zeros_like(X[0])
     points = _points(jnp.where(used[:, None], X - origin, 0), kernel)
-    problem = lax.stop_gradient((points, y, lower, upper, start.astype(X.dtype) * y, tol))
+    problem = lax.stop_gradient((points, y, lower, upper, start, tol))
     limit = jnp.where(invalid, 0, min(tuning.stall_steps(len(X)), 2**31 - 1)).astype(jnp.int32)
     result = _certified.solve(*problem, limit)
 
