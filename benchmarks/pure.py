@@ -11,7 +11,7 @@ import optax
 from jaxclf import basis, kernels, svc
 
 TEXTBOOK_STEP = optax.sgd(0.01)
-PROBLEMS_AT_ONCE = 100
+PROBLEMS_AT_ONCE = 25
 
 
 def _place(arrays: Any, device: str) -> Any:

@@ -1,9 +1,12 @@
+import gc
 import os
+import tempfile
 from pathlib import Path
 
 import jax
 import pytest
 from hypothesis import HealthCheck, settings
+from threadpoolctl import threadpool_limits
 
 # Virtual devices, so that sharded code is tested on any machine.
 jax.config.update("jax_num_cpu_devices", 4)
@@ -18,6 +21,29 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.too_slow, HealthCheck.function_scoped_fixture],
 )
 settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    """Compiling is most of a run, so its workers and subprocesses share a fresh disk cache."""
+    if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
+        folder = tempfile.TemporaryDirectory()
+        config.add_cleanup(folder.cleanup)
+        options = {
+            "jax_compilation_cache_dir": folder.name,
+            "jax_persistent_cache_min_compile_time_secs": 0,
+        }
+        for name, value in options.items():
+            os.environ[name.upper()] = str(value)
+            jax.config.update(name, value)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _less_overhead():
+    # Tracing makes many long-lived objects; and idle BLAS threads spin on the other worker's core.
+    gc.freeze()
+    gc.set_threshold(50_000, 20, 100)
+    with threadpool_limits(1):
+        yield
 
 
 @pytest.fixture
