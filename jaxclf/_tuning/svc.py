@@ -162,6 +162,11 @@ def worth_storing(n_rows: int, n_features: int, cache_bytes: float) -> bool:
     return 8 * n_rows**2 <= max(cache_bytes, _tuning.free_bytes() / 4)
 
 
+def product_tile(n_rows: int) -> int:
+    """The side of the square tiles that gradients are recomputed in."""
+    return min(n_rows, (64 if n_rows <= SMALL_PROBLEM else 512) if _on_cpu() else 2048)
+
+
 def host_products(n_rows: int, n_features: int) -> bool:
     """Whether data is so small that its float64 checks cost less than compiling them would."""
     return _on_cpu() and n_rows <= 2048 and n_features <= 64

@@ -24,7 +24,7 @@ from jaxclf.estimators._kernel_machine import KernelMachine
 from jaxclf.svc._gamma import scale_gamma
 from jaxclf.svc._one_vs_one import Fit, Trainer, spread
 from jaxclf.svc._rounds import Stopping
-from jaxclf.svc._sources import Limits
+from jaxclf.svc._source import Limits
 
 _SCALE = "Scale the features (for example with StandardScaler)"
 _ERRORS = {

@@ -43,6 +43,12 @@ class _Data(NamedTuple):
     splits: list[tuple[np.ndarray, np.ndarray]]
 
 
+class _Fold(NamedTuple):
+    number: int
+    model: SVC
+    weights: np.ndarray
+
+
 class SVCCV(KernelMachine):
     """Search a grid of C and gamma as ``GridSearchCV(SVC())`` would, then fit all rows.
 
@@ -125,7 +131,6 @@ class SVCCV(KernelMachine):
         X, y = self._check_training(X, y)
         weights = None if sample_weight is None else check_weights(sample_weight, X)
         splits = list(check_cv(self.cv, y, classifier=True).split(X, y, to_host(groups)))
-
         if not splits:
             raise ValueError("cv gave no splits.")
 
@@ -149,41 +154,19 @@ class SVCCV(KernelMachine):
 
     def _search(self, data: _Data, Cs: list, gammas: list) -> Iterator[tuple[tuple, float]]:
         """Each score, with its place by C, gamma and fold."""
-        X, y, weights, splits = data
-        classes, codes = np.unique(y, return_inverse=True)
-        rows = np.arange(len(y))
-        base = np.ones(len(y)) if weights is None else weights
-        fold_weights = [base * np.bincount(rows[train], minlength=len(y)) for train, _ in splits]
-        for fold, fold_weight in enumerate(fold_weights):
-            if len(np.unique(codes[fold_weight > 0])) < 2:
-                raise ValueError(
-                    f"Two classes are needed, but fold {fold} trains on only one class."
-                )
+        classes, codes = np.unique(data.y, return_inverse=True)
+        training_weights = _training_weights(data, codes)
         score = self._scorer(data)
         for g, gamma in enumerate(gammas):
-            models = [self._candidate(gamma=gamma) for _ in splits]
-            full = [
-                m._prepare(X, classes, codes, w) for m, w in zip(models, fold_weights, strict=True)
-            ]
             # Folds share one kernel, unless gamma="scale" gives each its own.
-            for shared in dict.fromkeys(model._gamma for model in models):
-                folds = [f for f, model in enumerate(models) if model._gamma == shared]
-                used = np.any([full[f] > 0 for f in folds], axis=0)
-                trainer = models[folds[0]]._trainer(X, codes, used)
-                stopping = models[0]._stopping(Monitor())
-                starts: list[np.ndarray | None] = [None] * len(folds)
-                for c in np.argsort(Cs):
-                    fits = trainer.fit(Cs[c], [full[f] for f in folds], starts, stopping)
-                    starts = [spread(fit.machine, len(y)) for fit in fits]
-                    for f, fit in zip(folds, fits, strict=True):
-                        models[f].C, models[f]._cache = Cs[c], DeviceCache()
-                        try:
-                            models[f]._adopt(fit)
-                        except ValueError as error:
-                            message = f"C={Cs[c]}, gamma={gamma} is scored as NaN: {error}"
-                            warnings.warn(message, FitFailedWarning, stacklevel=4)
-                            continue
-                        yield (c, g, f), score(models[f], splits[f][1])
+            by_kernel: dict[float, list[_Fold]] = {}
+            for number, weights in enumerate(training_weights):
+                model = self._candidate(gamma=gamma)
+                fold = _Fold(number, model, model._prepare(data.X, classes, codes, weights))
+                by_kernel.setdefault(model._gamma, []).append(fold)
+            for folds in by_kernel.values():
+                for c, fold in _along_C(data.X, codes, folds, Cs):
+                    yield (c, g, fold.number), score(fold.model, data.splits[fold.number][1])
 
     def _scorer(self, data: _Data) -> Callable[[SVC, np.ndarray], float]:
         X, y, weights, _ = data
@@ -218,6 +201,39 @@ class SVCCV(KernelMachine):
         self.best_index_ = int(ranks.argmin())
         self.best_params_ = grid[self.best_index_]
         self.best_score_ = float(means[self.best_index_])
+
+
+def _training_weights(data: _Data, codes: np.ndarray) -> list[np.ndarray]:
+    """Each fold as weights on all rows: 0 for those that it does not train on."""
+    rows = np.arange(len(codes))
+    given = np.ones(len(rows)) if data.weights is None else data.weights
+    folds = [given * np.bincount(rows[train], minlength=len(rows)) for train, _ in data.splits]
+    for number, weights in enumerate(folds):
+        if len(np.unique(codes[weights > 0])) < 2:
+            raise ValueError(f"Two classes are needed, but fold {number} trains on only one class.")
+    return folds
+
+
+def _along_C(
+    X: Rows, codes: np.ndarray, folds: list[_Fold], Cs: list
+) -> Iterator[tuple[int, _Fold]]:
+    """Fit each fold's model at each C in rising order, and pause wherever that succeeds."""
+    weights = [fold.weights for fold in folds]
+    trainer = folds[0].model._trainer(X, codes, np.any(weights, axis=0))
+    stopping = folds[0].model._stopping(Monitor())
+    starts: list[np.ndarray | None] = [None] * len(folds)
+    for c in np.argsort(Cs):
+        fits = trainer.fit(Cs[c], weights, starts, stopping)
+        starts = [spread(fit.machine, len(codes)) for fit in fits]
+        for fold, fit in zip(folds, fits, strict=True):
+            fold.model.C, fold.model._cache = Cs[c], DeviceCache()
+            try:
+                fold.model._adopt(fit)
+            except ValueError as error:
+                message = f"C={Cs[c]}, gamma={fold.model.gamma} is scored as NaN: {error}"
+                warnings.warn(message, FitFailedWarning, stacklevel=5)
+            else:
+                yield c, fold
 
 
 def _plain(value: Any) -> Any:

@@ -118,7 +118,8 @@ class Searcher:
         return [_Rung(functools.partial(_select_measured, self._measure, size), tile)]
 
     def _attempt(self, plan: Plan, queries: Rows, k: np.int32) -> tuple[Neighbors, Any]:
-        queries = dense(queries).astype(np.promote_types(queries.dtype, np.float32), copy=False)
+        dtype = np.result_type(queries.dtype, self._index.rows.dtype, np.float32)
+        queries = dense(queries).astype(dtype, copy=False)
         return _attempt(self._index, queries, k, plan, np.dtype(np.float64))
 
     def _check(self, distances: np.ndarray) -> None:
@@ -190,11 +191,16 @@ def _prepare(X: Rows, metric: Metric, device: Any) -> tuple[Rows, Index]:
 
 def _padded_copy(rows: np.ndarray, size: int) -> np.ndarray:
     # The dtype must convert to its float without loss, and JAX makes every integer float32.
-    is_small = rows.dtype.itemsize <= 2 or rows.dtype == np.float32
+    is_small = rows.dtype.itemsize <= 2 or (rows.dtype == np.float32 and not _is_tiny(rows))
     dtype = np.dtype(np.uint8 if rows.dtype == bool else rows.dtype if is_small else np.float64)
     padded = aligned_empty((size, rows.shape[1]), dtype)
     padded[: len(rows)], padded[len(rows) :] = rows, 0
     return padded
+
+
+def _is_tiny(rows: np.ndarray) -> bool:
+    """Whether the data's scale is near float32's subnormal numbers, which XLA reads as 0."""
+    return bool(0 < np.abs(rows[:: max(len(rows) // tuning.SKETCH_SAMPLE, 1)]).max() < 1e-20)
 
 
 def _tile_size(n_queries: int, largest: int) -> int:

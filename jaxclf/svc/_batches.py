@@ -11,7 +11,7 @@ from jaxclf._devices import working_on
 from jaxclf._tuning import svc as tuning
 from jaxclf.svc import _rounds
 from jaxclf.svc._rounds import Batch, Solution, Stopping
-from jaxclf.svc._sources import Source
+from jaxclf.svc._source import Source
 
 
 class Task(NamedTuple):

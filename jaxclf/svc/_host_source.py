@@ -20,7 +20,7 @@ from jaxclf.svc._host_kernels import (
 )
 from jaxclf.svc._operators import Stored
 from jaxclf.svc._row_cache import RowCache, stepped
-from jaxclf.svc._sources import Limits, Scales, scales_of
+from jaxclf.svc._source import Limits, Scales, scales_of
 from jaxclf.svc._working_set import Advance
 
 

@@ -5,7 +5,7 @@ import numpy as np
 from jaxclf._tuning import svc as tuning
 from jaxclf.svc import _optimality as optimality
 from jaxclf.svc._optimality import add_within
-from jaxclf.svc._sources import Source
+from jaxclf.svc._source import Source
 from jaxclf.svc._working_set import State
 
 # A worst-case bound is about this far above the errors that occur, whose signs are mixed.

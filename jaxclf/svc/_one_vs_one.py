@@ -19,10 +19,11 @@ from jaxclf._types import Rows
 from jaxclf.kernels import Kernel, Linear
 from jaxclf.svc import _batches
 from jaxclf.svc._batches import Task
+from jaxclf.svc._device_source import DeviceSource
 from jaxclf.svc._host_kernels import AnyKernel, is_narrow
 from jaxclf.svc._host_source import HostSource, SparseLinearSource
 from jaxclf.svc._rounds import Solution, Stopping
-from jaxclf.svc._sources import DeviceSource, Limits, Source
+from jaxclf.svc._source import Limits, Source
 from jaxclf.svc._twins import find_twins, merge, share_out
 
 # Of a task and its solution: for each pair, and for each row in each pair.
@@ -93,9 +94,9 @@ class Trainer:
         A start holds coefficients for every row, as `spread` gives them.
         """
         n_pairs = self._n_classes * (self._n_classes - 1) // 2
+        n_bytes = _BYTES_PER_PAIR * n_pairs + _BYTES_PER_ROW * len(self._codes) * self._n_classes
         require_memory(
-            len(weights)
-            * (_BYTES_PER_PAIR * n_pairs + _BYTES_PER_ROW * len(self._codes) * self._n_classes),
+            len(weights) * n_bytes,
             f"Fitting {n_pairs:,} pairs of classes",
             "Use fewer classes: is y a label, and not a measurement?",
         )
@@ -131,6 +132,13 @@ class Trainer:
             tasks.append(Task(rows, np.where(first, 1.0, -1.0), C[rows], beta))
         return tasks
 
+    def _vectors(self, support: np.ndarray) -> Rows:
+        if isinstance(self._kernel, str):
+            return np.empty((0, 0))
+        # Integers would wrap in a caller's arithmetic. A kernel function gets its rows as given.
+        is_integer = isinstance(self._kernel, Kernel) and self._X.dtype.kind != "f"
+        return self._X[support].astype(np.float64) if is_integer else self._X[support]
+
     def _collect(self, tasks: list[Task], solutions: list[Solution]) -> Fit:
         coefficients = np.zeros((self._n_classes - 1, len(self._codes)))
         pairs = itertools.combinations(range(self._n_classes), 2)
@@ -141,7 +149,7 @@ class Trainer:
         intercepts, *diagnostics = map(np.array, list(zip(*solutions, strict=True))[1:])
         machine = Machine(
             support,
-            np.empty((0, 0)) if isinstance(self._kernel, str) else self._X[support],
+            self._vectors(support),
             np.bincount(self._codes[support], minlength=self._n_classes).astype(np.int32),
             coefficients[:, support],
             intercepts,

@@ -17,7 +17,7 @@ from jaxclf.svc import _optimality as optimality
 from jaxclf.svc import _working_set
 from jaxclf.svc._ledger import Ledger
 from jaxclf.svc._qp import Problem
-from jaxclf.svc._sources import Scales, Source
+from jaxclf.svc._source import Scales, Source
 from jaxclf.svc._working_set import Advance
 
 _OPEN = -1

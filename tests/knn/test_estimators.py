@@ -161,3 +161,9 @@ def test_robinsons_vowel_figure(data_folder):
         [data_folder / "vowel.gz", data_folder / "vowel.t.gz"]
     )
     assert (KNeighborsClassifier(1).fit(X, y).predict(queries) == truth).sum() == 260
+
+
+def test_float32_data_among_the_subnormal_numbers():
+    X = (np.random.default_rng(0).normal(size=(60, 3)) * 1e-39).astype(np.float32)
+    model = KNeighborsClassifier().fit(X[:50], np.arange(50) % 2)
+    oracles.assert_nearest(model.kneighbors(X[50:]), oracles.distances(X[:50], X[50:]))

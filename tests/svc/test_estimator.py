@@ -204,3 +204,10 @@ def test_published_solution_on_heart_scale(data_folder):
     assert_allclose(model.dual_objective_, -100.8773, atol=1e-4)
     assert_allclose(model.intercept_, -0.4246, atol=1e-3)
     assert abs(len(model.support_) - 132) <= 2
+
+
+def test_integer_rows_give_float_support_vectors():
+    X, y = overlapping(40)
+    X = (20 * X + 100).astype(np.uint8)
+    model = SVC().fit(X, y)
+    assert_array_equal(model.support_vectors_ - 255, X[model.support_] - 255.0)

@@ -1,12 +1,8 @@
-"""Where the driver's kernel values come from; here, points on the device.
-
-A source serves batches of problems. ``rows[p]`` lists the rows of problem p, and all other indices
-are positions in that list.
-"""
+"""The source for dense points, which lie on the device."""
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -24,50 +20,12 @@ from jaxclf.svc._frames import DirectRBF, framed
 from jaxclf.svc._operators import Computed, Operator, Stored, sum_chunks
 from jaxclf.svc._qp import Problem
 from jaxclf.svc._row_cache import RowCache, stepped
+from jaxclf.svc._source import Limits, scales_of
 from jaxclf.svc._working_set import Advance, State
 
 
-class Scales(NamedTuple):
-    """The rounding error in kernel values, in epsilons, for each row and its padding."""
-
-    worst: np.ndarray
-    """Against any other row."""
-    own: np.ndarray
-    """Against a row of its own size."""
-    typical: float
-
-
-@np.errstate(over="ignore", invalid="ignore")  # reported later, as a status
-def scales_of(kernel: Kernel, norms: np.ndarray, n_rows: int) -> Scales:
-    own = kernel.error_scale(norms, norms)
-    return Scales(kernel.error_scale(norms, norms.max()), own, np.median(own[:n_rows]))
-
-
-class Source(Protocol):
-    n_rows: int
-    scales: Scales
-    fits_float32: bool
-    """Whether ``scales`` hold in float32 too."""
-    workers: int
-    """Threads that may use the source at once."""
-    row_width: int
-    """Numbers that a problem holds on the device for each of its rows."""
-    masks_rows: bool
-    """Whether every problem must list all rows, in order, and mask those it does not use."""
-
-    def solver(self, rows: np.ndarray, dtype: np.dtype, easy: bool) -> Advance: ...
-
-    def products(self, rows: np.ndarray, wanted: np.ndarray, beta: np.ndarray) -> np.ndarray:
-        """Kβ in float64 where ``wanted``; other entries mean nothing."""
-
-
-class Limits(NamedTuple):
-    cache_bytes: float
-    shrinking: bool
-
-
 class DeviceSource:
-    """Dense points, moved to the device once for all problems."""
+    """Moves the points once, for all problems."""
 
     def __init__(self, X: np.ndarray, kernel: Kernel, limits: Limits, mesh: Mesh | None):
         size = round_up(tuning.padded_rows(len(X)), mesh.size if mesh else 1)
@@ -107,10 +65,7 @@ class DeviceSource:
             values = functools.partial(_host_kernels.kernel_values, self.frame.kernel)
             return _host_kernels.products(lambda a, b: values(X[a], X[b]), rows, wanted, beta)
         plan = tuning.plan(rows.shape[1], self._width)
-        tile = min(
-            rows.shape[1],
-            plan.tile[1] * 2 if rows.shape[1] > tuning.SMALL_PROBLEM else plan.tile[1] // 2,
-        )
+        tile = tuning.product_tile(rows.shape[1])
         order, n_targets = _marked_first(wanted, tile)
         support, n_columns = _marked_first(beta != 0, tile)
         each = np.arange(len(rows))[:, None]
