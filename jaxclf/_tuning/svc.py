@@ -135,10 +135,15 @@ def plan(
     return Plan(sizes, store, check_every, tile, lockstep=not _on_cpu())
 
 
-def stepped_plan(n_rows: int, easy: bool) -> Plan:
+def stepped_plan(n_rows: int, n_free: int, easy: bool) -> Plan:
     """The sizes for a problem stepped from Python, where a stored shortlist saves many calls."""
     traced = plan(n_rows, WIDE, easy=easy)
-    shortlist, block = (1536, 384) if _on_cpu() else (8192, 2048)
+    if _on_cpu():
+        # Shortlists that lack some free rows undo each other's work. The larger one stays under
+        # the 32 MB up to which glibc reuses memory.
+        shortlist, block = (1536 if n_free < 1400 else 2816), 384
+    else:
+        shortlist, block = 8192, 2048
     sizes = min(n_rows, shortlist), min(traced.sizes[-1], block)
     return traced._replace(sizes=sizes, store_shortlist=True)
 

@@ -53,7 +53,7 @@ class DeviceSource:
             if tuning.worth_caching(n_rows, self._width, share):
                 own = [operator if shared else _take(operator, listed) for listed in rows]
                 caches = [_cache(points, share) for points in own]
-                return stepped(caches, tuning.stepped_plan(n_rows, easy))
+                return stepped(caches, easy)
         shrinking = self._limits.shrinking and not self._store
         plan = tuning.plan(n_rows, self._width, cache_bytes, shrinking=shrinking, easy=easy)
         operators = (operator, None) if shared else (None, _take_each(operator, rows))

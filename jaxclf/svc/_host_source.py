@@ -59,7 +59,7 @@ class HostSource:
                 block, lambda rows: self._entries(own[rows], own), len(own), share, dtype
             )
 
-        return stepped([cache(own) for own in rows], tuning.stepped_plan(rows.shape[1], easy))
+        return stepped([cache(own) for own in rows], easy)
 
     def products(self, rows: np.ndarray, wanted: np.ndarray, beta: np.ndarray) -> np.ndarray:
         return products(self._entries, rows, wanted, beta)
@@ -76,8 +76,7 @@ class SparseLinearSource:
         self.scales = scales_of(Linear(), sparse_norms(self._X, Linear()), self.n_rows)
 
     def solver(self, rows: np.ndarray, dtype: np.dtype, easy: bool) -> Advance:
-        plan = tuning.stepped_plan(rows.shape[1], easy)
-        return stepped([_SparseLinear(self._X[own], dtype) for own in rows], plan)
+        return stepped([_SparseLinear(self._X[own], dtype) for own in rows], easy)
 
     def products(self, rows: np.ndarray, wanted: np.ndarray, beta: np.ndarray) -> np.ndarray:
         result = np.zeros_like(beta)

@@ -11,9 +11,9 @@ import numpy as np
 from scipy import sparse
 
 from jaxclf._tuning import svc as tuning
-from jaxclf._tuning.svc import Plan
 from jaxclf.svc import _working_set
 from jaxclf.svc._operators import Operator, Stored
+from jaxclf.svc._optimality import is_free
 from jaxclf.svc._qp import Problem
 from jaxclf.svc._working_set import Advance, State
 
@@ -73,7 +73,7 @@ class RowCache:
         return self._slot_of[rows]
 
 
-def stepped(operators: Sequence[Operator], plan: Plan) -> Advance:
+def stepped(operators: Sequence[Operator], easy: bool) -> Advance:
     """A solver that takes one step of each unfinished problem in every call."""
 
     def advance(problems: Problem, states: State, most_sets: int) -> State:
@@ -81,6 +81,8 @@ def stepped(operators: Sequence[Operator], plan: Plan) -> Advance:
         for p, operator in enumerate(operators):
             problem, state = jax.tree.map(lambda leaf, p=p: leaf[p], (problems, states))
             if _working_set.unfinished(problem, state):
+                n_free = np.count_nonzero(is_free(state.x, problem.lower, problem.upper))
+                plan = tuning.stepped_plan(len(state.x), int(n_free), easy)
                 state = jax.device_get(_working_set.step(operator, problem, state, plan))
             results.append(state)
         return jax.tree.map(lambda *leaves: np.stack(leaves), *results)
