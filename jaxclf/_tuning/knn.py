@@ -139,4 +139,4 @@ SPREAD_SAMPLE = 32
 DENSE_GROWTH = 32
 DENSE_VALUES = 2**20
 # Distances, or stored values of row pairs, that SciPy computes at once.
-HOST_VALUES = 2**20
+HOST_VALUES = 2**19

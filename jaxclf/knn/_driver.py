@@ -139,9 +139,9 @@ class Searcher:
 def _select_measured(
     measure: _host_distances.Measure, size: int, queries: Rows, k: np.int32
 ) -> tuple[Neighbors, Any]:
-    matrix = np.full((queries.shape[0], size), np.inf)
     measured = measure(queries)
-    matrix[:, : measured.shape[1]] = measured
+    matrix = aligned_empty((len(measured), size), np.float64)
+    matrix[:, : measured.shape[1]], matrix[:, measured.shape[1] :] = measured, np.inf
     return _nearest_columns(matrix, k, slots_for(int(k), size)), np.ones(len(matrix), bool)
 
 

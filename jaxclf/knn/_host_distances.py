@@ -66,18 +66,26 @@ def between_sparse_rows(X: Rows, metric: Metric) -> Measure:
         # Σ|x - q|^p is Σ|x|^p + Σ|q|^p, less a saving in the columns where both are stored.
         queries = _as_float_csr(queries)
         with np.errstate(all="ignore"):
-            sums = _power_sums(queries, p)[:, None] + row_sums
-            matrix = sums - _savings(queries, columns, p)
-            sums *= _CANCELLATION
-            in_queries, in_rows = doubtful = np.nonzero(
-                ~(matrix > np.maximum(sums, _UNDERFLOW, out=sums))
+            query_sums = _power_sums(queries, p)
+            matrix = _savings(queries, columns, p)
+            np.subtract(row_sums, matrix, out=matrix)
+            matrix += query_sums[:, None]
+            # Few queries have any doubtful pair, and their smallest sum shows which may.
+            (suspect,) = np.nonzero(~_is_sound(matrix.min(1), query_sums + row_sums.max()))
+            among, in_rows = np.nonzero(
+                ~_is_sound(matrix[suspect], query_sums[suspect, None] + row_sums)
             )
+            in_queries = suspect[among]
             matrix **= 1 if metric.name == "sqeuclidean" else 1 / p
             direct = _direct_distances(queries, X, in_queries, in_rows, p)
-            matrix[doubtful] = direct**2 if metric.name == "sqeuclidean" else direct
+            matrix[in_queries, in_rows] = direct**2 if metric.name == "sqeuclidean" else direct
         return matrix
 
     return measure
+
+
+def _is_sound(result: np.ndarray, terms: np.ndarray) -> np.ndarray:
+    return result > np.maximum(_CANCELLATION * terms, _UNDERFLOW)
 
 
 def _sparse_cosine(X: Any) -> Measure:
@@ -112,11 +120,11 @@ def _power_sums(rows: Any, p: float) -> np.ndarray:
 
 
 def _savings(queries: Any, columns: Any, p: float) -> Any:
-    if p == math.inf:
-        return 0
     if p == 2:
         return (2 * queries @ columns).toarray()
     savings = np.zeros((queries.shape[0], columns.shape[1]))
+    if p == math.inf:
+        return savings
     for saving, start, stop in zip(savings, queries.indptr[:-1], queries.indptr[1:], strict=True):
         shared = columns[queries.indices[start:stop]]
         x, q = shared.data, np.repeat(queries.data[start:stop], np.diff(shared.indptr))

@@ -34,7 +34,7 @@ class HostSource:
         self.n_rows = n_rows = X.shape[0]
         self._entries: Entries
         if isinstance(kernel, str) or 8 * n_rows**2 <= limits.cache_bytes:
-            K = _symmetric(X) if isinstance(kernel, str) else kernel_values(kernel, X, X)
+            K = _symmetric(X) if isinstance(kernel, str) else _whole_matrix(kernel, X)
             self._entries = functools.partial(_look_up, K)
             self.workers = tuning.workers(n_rows)  # no caller's function runs on the threads
             parts: Iterable[np.ndarray] = [K]
@@ -99,6 +99,14 @@ class _SparseLinear(NamedTuple):
 
     def matvec(self, rows: Any, delta: Any, tile: tuple[int, int]) -> Any:
         return (self.X @ (np.asarray(delta) @ self.X[np.asarray(rows)])).astype(self.dtype)
+
+
+def _whole_matrix(kernel: Any, X: Rows) -> np.ndarray:
+    """Filled in tiles, since computing it at once takes several temporaries of its size."""
+    K = np.empty((X.shape[0], X.shape[0]))
+    for tile in tiles(np.arange(len(K)), len(K)):
+        K[tile] = kernel_values(kernel, X[tile], X)
+    return K
 
 
 def _look_up(K: np.ndarray, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
