@@ -122,6 +122,16 @@ def as_vector(name: str, values: Numeric, n_rows: int) -> Array:
     return values
 
 
+def as_scalar(name: str, value: Numeric, X: Array) -> Array:
+    """``value`` as one number in the dtype of ``X``."""
+    value = jnp.asarray(value, X.dtype)
+    if value.ndim:
+        raise ValueError(
+            f"{name} must be a scalar; got shape {value.shape}. Use jax.vmap for several."
+        )
+    return value
+
+
 def as_weights(sample_weight: Numeric | None, X: Array) -> tuple[Array, Faults]:
     """One weight for each row of ``X``, in its dtype; ones by default."""
     if sample_weight is None:

@@ -13,6 +13,7 @@ from jax import Array, lax
 from jaxclf._checks import (
     Faults,
     as_matrix,
+    as_scalar,
     as_vector,
     as_weights,
     checked,
@@ -102,7 +103,7 @@ def fit(
         _require_count("batch_size", batch_size, 1)
     params, rows, l2, faults = _problem(params, X, y, l2, sample_weight)
     if learning_rate is not None:
-        learning_rate = _as_scalar("learning_rate", learning_rate, rows.X, faults)
+        learning_rate = _as_non_negative("learning_rate", learning_rate, rows.X, faults)
     if callable(optimizer):
         if learning_rate is None:
             raise ValueError("Give a learning_rate, or a built optimizer such as optax.sgd(0.01).")
@@ -182,15 +183,13 @@ def _problem(
     faults |= finite("y", y)
     faults |= signed_labels(y) if params.b.ndim == 0 else class_indices(y, len(params.b))
     weights, weight_faults = as_weights(sample_weight, X)
-    l2 = _as_scalar("l2", l2, X, faults)
+    l2 = _as_non_negative("l2", l2, X, faults)
     return params, Batches(X, y.astype(jnp.int32), weights), l2, faults | weight_faults
 
 
-def _as_scalar(name: str, value: Numeric, X: Array, faults: Faults) -> Array:
+def _as_non_negative(name: str, value: Numeric, X: Array, faults: Faults) -> Array:
     """``value`` in the dtype of ``X``; adds the fault of being negative to ``faults``."""
-    value = jnp.asarray(value, X.dtype)
-    if value.ndim:
-        raise ValueError(f"{name} must be a scalar; got shape {value.shape}.")
+    value = as_scalar(name, value, X)
     faults[f"{name} must be finite and not negative."] = ~(jnp.isfinite(value) & (value >= 0))
     return value
 

@@ -34,10 +34,6 @@ class Params:
     activation: Activation = static(default="tanh")
 
 
-def class_count(params: Params) -> int:
-    return 2 if params.b.ndim == 0 else len(params.b)
-
-
 def as_params(params: Params) -> Params:
     """``params`` with JAX arrays whose shapes agree."""
     if not isinstance(params, Params):

@@ -14,6 +14,7 @@ from sklearn.utils._param_validation import Interval, StrOptions
 from sklearn.utils.validation import check_is_fitted, check_non_negative, column_or_1d
 
 from jaxclf._memory import require_memory
+from jaxclf._tiling import dense
 from jaxclf._types import Rows
 from jaxclf.estimators._arrays import answers_in_kind, to_host
 from jaxclf.estimators._base import CLASS_WEIGHT_CONSTRAINT, Classifier, class_multipliers
@@ -104,7 +105,7 @@ class NeighborsVote(MultiOutputMixin, Classifier):
 
     def _remember(self, X: Any, y: Any) -> None:
         X, y = self._check_training(X, y, accept_sparse="csr", multi_output=True)
-        y = y.toarray() if sparse.issparse(y) else y
+        y = dense(y)
         self.outputs_2d_ = y.ndim == 2 and y.shape[1] > 1
         columns = y.T if self.outputs_2d_ else [column_or_1d(y, warn=True)]
         classes, codes = zip(*(np.unique(c, return_inverse=True) for c in columns), strict=True)

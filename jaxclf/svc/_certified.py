@@ -11,10 +11,9 @@ from jaxclf.kernels import RBF
 from jaxclf.svc import _optimality as optimality
 from jaxclf.svc import _working_set
 from jaxclf.svc._operators import Computed
-from jaxclf.svc._qp import Problem
+from jaxclf.svc._qp import MOST_STEPS, Problem
 
 _MOST_ROUNDS = 6
-_UNLIMITED = 2**31 - 1
 
 
 class Result(NamedTuple):
@@ -66,7 +65,7 @@ def solve(
         centred = last.gradient - optimality.midpoint(last.beta, last.gradient, lower, upper)
         aim = tuning.TOL_MARGIN * jnp.maximum(tol - last.allowance, tol / 4)
         problem = Problem(centred, lower - last.beta, upper - last.beta, aim, steps_left, noise)
-        state = _working_set.run(points, problem, _working_set.init(problem), plan, _UNLIMITED)
+        state = _working_set.run(points, problem, _working_set.init(problem), plan, MOST_STEPS)
         beta = optimality.add_within(last.beta, state.x, lower, upper, y.dtype)
         beta = optimality.balance(beta, lower, upper)
         gradient = points.matvec(every_row, beta, plan.tile) - y

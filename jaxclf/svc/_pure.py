@@ -3,7 +3,16 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxclf._checks import Faults, as_matrix, as_vector, as_weights, checked, finite, signed_labels
+from jaxclf._checks import (
+    Faults,
+    as_matrix,
+    as_scalar,
+    as_vector,
+    as_weights,
+    checked,
+    finite,
+    signed_labels,
+)
 from jaxclf._products import matmul
 from jaxclf._pytrees import pytree
 from jaxclf._sharding import map_shards
@@ -14,6 +23,7 @@ from jaxclf.svc import _certified, _implicit
 from jaxclf.svc._frames import can_centre
 from jaxclf.svc._operators import Computed
 from jaxclf.svc._optimality import bounds
+from jaxclf.svc._qp import MOST_STEPS
 
 
 @pytree
@@ -60,7 +70,7 @@ def fit(
     """
     X, y, faults = _check_data(X, y, kernel)
     weights, weight_faults = as_weights(sample_weight, X)
-    C, tol = _as_number("C", C, X), _as_number("tol", tol, X)
+    C, tol = as_scalar("C", C, X), as_scalar("tol", tol, X)
     start = None if alpha0 is None else as_vector("alpha0", alpha0, len(X)).astype(X.dtype) * y
     used = weights > 0
     faults |= weight_faults | ({} if start is None else finite("alpha0", start))
@@ -79,7 +89,7 @@ def fit(
     origin = _origin(X, used) if can_centre(kernel) else jnp.zeros_like(X[0])
     points = _points(jnp.where(used[:, None], X - origin, 0), kernel)
     problem = lax.stop_gradient((points, y, lower, upper, start, tol))
-    limit = jnp.where(invalid, 0, min(tuning.stall_steps(len(X)), 2**31 - 1)).astype(jnp.int32)
+    limit = jnp.where(invalid, 0, min(tuning.stall_steps(len(X)), MOST_STEPS)).astype(jnp.int32)
     result = _certified.solve(*problem, limit)
 
     beta, intercept = _implicit.attach(points, lower, upper, result.beta, result.gradient)
@@ -124,12 +134,6 @@ def _check_data(X: Numeric, y: Numeric, kernel: Kernel) -> tuple[Array, Array, F
     X = as_matrix("X", X)
     y = as_vector("y", y, len(X)).astype(X.dtype)
     return X, y, finite("X", X) | signed_labels(y) | kernel.faults(X.shape[1])
-
-
-def _as_number(name: str, value: Numeric, like: Array) -> Array:
-    if jnp.ndim(value):
-        raise ValueError(f"{name} must be one number; use jax.vmap to fit with several.")
-    return jnp.asarray(value, like.dtype)
 
 
 def _origin(X: Array, used: Array) -> Array:

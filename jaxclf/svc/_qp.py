@@ -12,6 +12,9 @@ from jaxclf.svc._momentum import MomentumState, restarted_momentum
 from jaxclf.svc._optimality import violation
 from jaxclf.svc._projection import project
 
+MOST_STEPS = 2**31 - 1
+"""The largest count that the solver's int32 counters hold."""
+
 # A step this many boxes long loses the box's digits when it is projected back.
 _LONGEST_STEP = 16
 

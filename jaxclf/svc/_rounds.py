@@ -16,12 +16,11 @@ from jaxclf._tuning import svc as tuning
 from jaxclf.svc import _optimality as optimality
 from jaxclf.svc import _working_set
 from jaxclf.svc._ledger import Ledger
-from jaxclf.svc._qp import Problem
+from jaxclf.svc._qp import MOST_STEPS, Problem
 from jaxclf.svc._source import Scales, Source
 from jaxclf.svc._working_set import Advance
 
 _OPEN = -1
-_MOST_STEPS = 2**31 - 1
 # float64 rounds in a row that may fail to halve the violation.
 _PATIENCE = 3
 # Another order of summation must find about the same violation, so rounding must be well below tol.
@@ -61,7 +60,7 @@ def solve(
     ledger = Ledger(source, *batch)
     sizes = np.count_nonzero(batch.C, axis=1)
     limit = np.minimum(
-        tuning.stall_steps(sizes) if max_steps is None else min(max_steps, _MOST_STEPS), _MOST_STEPS
+        tuning.stall_steps(sizes) if max_steps is None else min(max_steps, MOST_STEPS), MOST_STEPS
     )
     easy_steps = tuning.easy_steps(batch.C.shape[1])
     in_float32 = source.fits_float32 and _suits_float32(batch.C, source.scales)
