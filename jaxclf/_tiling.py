@@ -43,6 +43,11 @@ def dense(X: Rows) -> Rows:
     return X.toarray() if hasattr(X, "toarray") else X
 
 
+def is_thin(X: Rows, cells_per_value: float) -> bool:
+    """Whether ``X`` is sparse, with more than so many cells for each value that it stores."""
+    return hasattr(X, "nnz") and math.prod(X.shape) > cells_per_value * (X.nnz + X.shape[0])
+
+
 def pad_rows(rows: Any, size: int, fill: float = 0) -> Any:
     """Extend a NumPy or JAX array to ``size`` rows; it is returned as it is if it has them."""
     if len(rows) == size:

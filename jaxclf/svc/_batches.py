@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxclf._devices import working_on
+from jaxclf._threads import thread_map
 from jaxclf._tuning import svc as tuning
 from jaxclf.svc import _rounds
 from jaxclf.svc._rounds import Batch, Solution, Stopping
@@ -32,7 +32,9 @@ def solve(source: Source, tasks: Sequence[Task], stopping: Stopping, device: Any
     groups = list(_groups(source, np.full_like(lengths, source.n_rows) if masked else lengths))
     progress = np.zeros(len(tasks))
 
-    def solve_group(members: np.ndarray, shape: tuple[int, int]) -> list[Solution]:
+    def solve_group(group: tuple[np.ndarray, tuple[int, int]]) -> list[Solution]:
+        members, shape = group
+
         def report(violations: np.ndarray) -> None:
             violations = np.fmax(violations[: len(members)], 0)
             digits = math.log(2 / min(stopping.tol, 1))
@@ -45,17 +47,13 @@ def solve(source: Source, tasks: Sequence[Task], stopping: Stopping, device: Any
         return [Solution(beta[p, at], *(v[p] for v in rest)) for p, at in enumerate(places)]
 
     # A waiting thread hears Ctrl-C at once, however long a step of a large problem takes.
-    if min(source.workers, len(groups)) == 1 and source.n_rows < tuning.LARGE_PROBLEM:
-        results = [solve_group(*group) for group in groups]
-    else:
-        pool = ThreadPoolExecutor(source.workers)
-        try:
-            results = list(pool.map(lambda group: solve_group(*group), groups))
-        except BaseException:
-            stopping.monitor.cancel()
-            raise
-        finally:
-            pool.shutdown(wait=False, cancel_futures=True)
+    inline = min(source.workers, len(groups)) == 1 and source.n_rows < tuning.LARGE_PROBLEM
+    try:
+        with thread_map(solve_group, groups, 0 if inline else source.workers) as solved:
+            results = list(solved)
+    except BaseException:
+        stopping.monitor.cancel()
+        raise
     order = np.concatenate([members for members, _ in groups])
     solutions = [solution for result in results for solution in result]
     return [solutions[i] for i in np.argsort(order)]

@@ -7,7 +7,7 @@ import numpy as np
 from scipy import sparse
 from scipy.spatial.distance import cdist
 
-from jaxclf._tiling import dense
+from jaxclf._tiling import dense, is_thin
 from jaxclf._tuning import svc as tuning
 from jaxclf._types import Rows
 from jaxclf.kernels import RBF, Kernel
@@ -21,8 +21,7 @@ Entries: TypeAlias = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
 def is_narrow(X: Rows) -> bool:
     """Whether rows are dense, or worth making so."""
-    cells = X.shape[0] * X.shape[1]
-    return not sparse.issparse(X) or cells <= tuning.DENSE_CELLS_PER_VALUE * (X.nnz + X.shape[0])
+    return not is_thin(X, tuning.DENSE_CELLS_PER_VALUE)
 
 
 @np.errstate(over="ignore", invalid="ignore")  # callers find and report it
