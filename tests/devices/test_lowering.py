@@ -23,6 +23,7 @@ X, QUERIES = (jax.ShapeDtypeStruct((rows, FEATURES), np.float32) for rows in (RO
 Y, ALPHA = (jax.ShapeDtypeStruct((ROWS,), dtype) for dtype in (np.int32, np.float32))
 KERNELS = [kernels.Linear(), kernels.RBF(), kernels.Polynomial(), kernels.Sigmoid()]
 
+FULL_PRECISION = re.compile(r"HIGHEST, HIGHEST|precision_type = f32|bf16>\) ->")
 FLOAT_SCATTER_ADD = re.compile(
     r'"stablehlo\.scatter".*\n.*\n.*stablehlo\.(add|subtract) .*tensor<b?f\d+>'
 )
@@ -44,7 +45,7 @@ def faults(program):
         r"stablehlo\.(?:dot_general|dot|convolution)\b.*-> tensor<[\dx]*f32>", program
     )
     found = {
-        "low precision": any("[HIGHEST, HIGHEST]" not in product for product in products),
+        "low precision": any(not FULL_PRECISION.search(product) for product in products),
         "callback": re.search(r"custom_call @\w*callback", program),
         "scatter-add": FLOAT_SCATTER_ADD.search(in_loops(program)),
     }
@@ -159,7 +160,7 @@ def test_so_are_the_programs_that_the_estimators_compile(name, tmp_path):
         (lambda x: jnp.matmul(x, x, precision="high"), ["low precision"]),
         (lambda x: x.at[x.argmax(0)].add(x), ["scatter-add"]),
         (lambda x: jax.pure_callback(np.sin, jax.typeof(x), x), ["callback"]),
-        (lambda x: x.at[x.argmax(0)].set(jnp.matmul(x, x, precision="highest")), []),
+        (lambda x: x.at[x.argmax(0)].set(jnp.matmul(x, x, precision="F32_F32_F32")), []),
     ],
 )
 def test_the_checks_find_planted_faults(step, expected):
