@@ -9,9 +9,10 @@ from typing import Any
 import joblib
 
 from benchmarks import charts, report, results
-from benchmarks.cases import GPU_SUITES, SUITES, Case
+from benchmarks.cases import GPU_SUITES, SUITES
 from benchmarks.contestants import OURS
-from benchmarks.measure import Measurement, measure, preload
+from benchmarks.jobs import Case
+from benchmarks.measure import Measurement, Workers, preload
 from benchmarks.results import Record
 from jaxclf._devices import resolve
 
@@ -20,9 +21,9 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     add = parser.add_argument
     add("suites", nargs="*", help=f"any of {', '.join(SUITES)}")
-    add("--cases", default="", metavar="TEXT", help="only cases whose name contains this")
+    add("--cases", action="append", metavar="TEXT", help="only names with this in them; repeatable")
     add("--devices", default=["cpu"], type=lambda text: text.split(","), help="cpu, gpu or cpu,gpu")
-    add("--limit", default=120.0, type=float, help="seconds for any one fit or prediction (120)")
+    add("--limit", default=120.0, type=float, help="seconds for any one step of a first run (120)")
     add("--patience", default=15.0, type=float, help="the same for a peer that has lost (15)")
     add("--max-rows", type=int, help="cut every data set, to try the benchmark itself")
     add("--output", type=Path, default=Path(time.strftime("results/%Y%m%d-%H%M%S.json")))
@@ -46,7 +47,7 @@ def select_cases(arguments: argparse.Namespace) -> list[tuple[str, Case]]:
         (suite, case)
         for suite in arguments.suites or usual
         for case in SUITES[suite]()
-        if arguments.cases in case.name
+        if any(text in case.name for text in arguments.cases or [""])
     ]
 
 
@@ -56,32 +57,33 @@ def time_limit(peers: list[Measurement], arguments: argparse.Namespace) -> float
     return min(arguments.limit, max(arguments.patience, min(finished, default=arguments.limit)))
 
 
-def run_case(suite: str, case: Case, arguments: argparse.Namespace) -> Record:
+def run_case(suite: str, case: Case, workers: Workers, arguments: argparse.Namespace) -> Record:
     data = case.load().head(arguments.max_rows, arguments.max_rows)
     name = case.name + " (stand-in data)" * data.stand_in + " (cut)" * bool(arguments.max_rows)
     record = Record(suite, name, list(data.X.shape), list(case.job.phases), [])
     with tempfile.TemporaryDirectory() as folder:
         data_file = Path(folder, "data")
-        joblib.dump(data, data_file)
+        joblib.dump(case.form(data) if case.form else data, data_file)
         for contestant in case.lineup:
             if contestant.available(arguments.devices):
                 peers = [m for m in record.measurements if m.contestant != OURS]
                 limit = time_limit(peers, arguments)
-                record.measurements.append(measure(contestant, case.job, data_file, limit))
+                record.measurements.append(workers.measure(contestant, case.job, data_file, limit))
     return record
 
 
 def run(arguments: argparse.Namespace) -> tuple[dict[str, Any], list[Record]]:
     cases = select_cases(arguments)
     if not cases:
-        raise SystemExit(f"No case has {arguments.cases!r} in its name.")
+        raise SystemExit(f"No case has {' or '.join(map(repr, arguments.cases))} in its name.")
     preload([contestant for _, case in cases for contestant in case.lineup])
     machine, records = results.describe_machine(arguments.devices), []
-    for number, (suite, case) in enumerate(cases, 1):
-        print(f"\n[{number}/{len(cases)}] {suite}", flush=True)
-        records.append(run_case(suite, case, arguments))
-        print(report.case_table(records[-1]), flush=True)
-        results.write(arguments.output, machine, records)
+    with Workers() as workers:
+        for number, (suite, case) in enumerate(cases, 1):
+            print(f"\n[{number}/{len(cases)}] {suite}", flush=True)
+            records.append(run_case(suite, case, workers, arguments))
+            print(report.case_table(records[-1]), flush=True)
+            results.write(arguments.output, machine, records)
     return machine, records
 
 

@@ -1,34 +1,24 @@
 """The suites: what is measured, on which data, and against whom."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 from sklearn.preprocessing import MinMaxScaler, StandardScaler
 
-from benchmarks import audits, data
+from benchmarks import audits, data, forms
 from benchmarks import contestants as lineups
-from benchmarks.contestants import Lineup, ours
+from benchmarks.contestants import ours
 from benchmarks.data import Dataset, clusters, gaussian, prepared, raw
-from benchmarks.measure import Job
-
-FIT, PREDICT, EACH, BOTH = ("fit",), ("predict",), ("fit", "predict"), ("fit+predict",)
-Load = Callable[[], Dataset]
+from benchmarks.jobs import BOTH, EACH, FIT, PREDICT, Case, Form, Job, Load
+from benchmarks.sweep import sweep_basis, sweep_knn, sweep_svc, tenfold
 
 
-@dataclass(frozen=True)
-class Case:
-    name: str
-    load: Load
-    lineup: Lineup
-    job: Job
-
-
-def _svc(name: str, load: Load, C: float, **parameters: Any) -> Case:
+def _svc(name: str, load: Load, C: float, form: Form | None = None, **parameters: Any) -> Case:
     job = Job({"C": C, **parameters}, EACH, (audits.violation,))
-    return Case(f"{name}, C={C}", load, lineups.SVC, job)
+    return Case(f"{name}, C={C}", load, lineups.SVC, job, form)
 
 
 def _knn(name: str, load: Load, k: int = 5, **parameters: Any) -> Case:
@@ -39,14 +29,6 @@ def _epochs(epochs: int, phases: tuple[str, ...] = FIT) -> Job:
     return Job({"n_hidden": 100, "batch_size": 200, "max_iter": epochs}, phases)
 
 
-def _halved(name: str) -> Dataset:
-    return prepared(name).halved()
-
-
-def _typed(load: Load, dtype: type) -> Dataset:
-    return load().astype(dtype)
-
-
 def _scaled_svmguide1() -> Dataset:
     return raw("svmguide1").scaled(MinMaxScaler((-1, 1)))
 
@@ -55,7 +37,7 @@ def svc() -> Iterator[Case]:
     for name, C in ("a9a", 1), ("ijcnn1", 10), ("magic04", 1), ("magic04", 100):
         yield _svc(name, partial(prepared, name), C)
     for name in "letter", "usps", "shuttle":
-        yield _svc(f"{name} halves", partial(_halved, name), 10)
+        yield _svc(f"{name} halves", partial(prepared, name), 10, Dataset.halved)
     yield _svc("fashion 0 v 6", lambda: raw("fashion").only(0, 6), 10)
     for name in "letter", "usps", "fashion":
         yield _svc(f"{name} all classes", partial(prepared, name), 10)
@@ -82,6 +64,7 @@ def tuning() -> Iterator[Case]:
 
     grid = Job({"Cs": np.logspace(-1, 2, 6), "gammas": np.logspace(-3, 0, 5), "cv": 5}, FIT)
     yield Case("SVCCV, 5,000 of letter", letter, lineups.SVC_CV, grid)
+    yield Case("SVCCV, 5,000 of letter halves", letter, lineups.SVC_CV, grid, Dataset.halved)
     yield Case("SVCCV, svmguide1", _scaled_svmguide1, lineups.SVC_CV, grid)
     yield Case(
         "k = 1..50, 5,000 of letter", letter, lineups.KNN_CV, Job({"max_neighbors": 50}, FIT)
@@ -106,8 +89,8 @@ def knn_narrow() -> Iterator[Case]:
 
 def knn_other() -> Iterator[Case]:
     yield _knn("fashion, Manhattan", lambda: raw("fashion").head(queries=500), metric="manhattan")
-    load = partial(_typed, partial(gaussian, 100_000, 4096, 54), np.float64)
-    yield _knn("Gaussian 100,000 × 54, float64", load)
+    load = partial(gaussian, 100_000, 4096, 54)
+    yield replace(_knn("Gaussian 100,000 × 54, float64", load), form=forms.float64)
     for features in 16, 128:
         load = partial(gaussian, 10_000, 1, features)
         yield Case(f"one query, 10,000 × {features}", load, lineups.SMALL_KNN, Job({}, PREDICT))
@@ -129,17 +112,17 @@ def basis_defaults() -> Iterator[Case]:
 
 def basis_predict() -> Iterator[Case]:
     for queries, features, classes in (200_000, 22, 2), (20_000, 784, 10):
-        for dtype in np.float64, np.float32:
-            name = f"{queries:,} × {features}, {dtype.__name__}"
-            load = partial(_typed, partial(clusters, 2000, queries, features, classes), dtype)
-            yield Case(name, load, lineups.BASIS_AND_MLP, _epochs(5, PREDICT))
+        load = partial(clusters, 2000, queries, features, classes)
+        for dtype, form in ("float64", forms.float64), ("float32", None):
+            name = f"{queries:,} × {features}, {dtype}"
+            yield Case(name, load, lineups.BASIS_AND_MLP, _epochs(5, PREDICT), form)
 
 
 def basis_pure() -> Iterator[Case]:
     for rows, features in (20_000, 100), (1_000_000, 20):
         job = Job({"n_features": features, "n_hidden": 100}, FIT)
-        load = partial(lambda *shape: gaussian(*shape).halved(), rows, 0, features)
-        yield Case(f"gradient, {rows:,} × {features}", load, lineups.GRADIENT, job)
+        load = partial(gaussian, rows, 0, features)
+        yield Case(f"gradient, {rows:,} × {features}", load, lineups.GRADIENT, job, Dataset.halved)
     job = Job({"n_hidden": 4, "steps": 10_000}, FIT)
     yield Case("textbook recipe", data.textbook, lineups.TEXTBOOK, job)
 
@@ -159,23 +142,23 @@ def first_calls() -> Iterator[Case]:
 
 
 def sparse() -> Iterator[Case]:
-    load = partial(data.documents, 10_000, 2000, 100_000, 100)
+    load = partial(data.documents, 10_000, 2000, 100_000)
     yield Case("SVC, 10,000 × 100,000", load, lineups.SVC, Job({}, BOTH))
-    yield Case("k-NN, 10,000 × 100,000", load, lineups.SPARSE_KNN, Job({}, BOTH))
+    yield Case("k-NN, 10,000 × 100,000", load, lineups.PLAIN_KNN, Job({}, BOTH))
     yield Case("basis, 10,000 × 100,000", load, lineups.BASIS_AND_MLP, _epochs(2, BOTH))
 
 
 def memory() -> Iterator[Case]:
     load = partial(clusters, 500_000, 10_000, 20)
-    yield Case("SVC, 500,000 × 20", load, lineups.LARGE_SVC, Job({}, FIT, once=True))
+    yield Case("SVC, 500,000 × 20", load, lineups.LARGE_SVC, Job({}, FIT, warm_seconds=0))
     load = partial(gaussian, 1_000_000, 100_000, 16)
     lineup = ours("jaxclf:KNeighborsClassifier")
-    yield Case("k-NN, 1,000,000 × 16, 100,000 queries", load, lineup, Job({}, BOTH, once=True))
+    yield Case("k-NN, 1,000,000 × 16, 100,000 queries", load, lineup, Job({}, BOTH, warm_seconds=0))
 
 
 def published() -> Iterator[Case]:
     def case(name: str, load: Load, estimator: str, **parameters: Any) -> Case:
-        return Case(name, load, ours(f"jaxclf:{estimator}"), Job(parameters, BOTH, once=True))
+        return Case(name, load, ours(f"jaxclf:{estimator}"), Job(parameters, BOTH, warm_seconds=0))
 
     def fashion() -> Dataset:
         return raw("fashion").scaled(StandardScaler())
@@ -209,7 +192,8 @@ SUITES = {
     for suite in (
         *(svc, svc_generated, svc_linear, svc_stack, knn, knn_narrow, knn_other),
         *(basis, basis_defaults, basis_predict, basis_pure),
-        *(tuning, small, first_calls, sparse, memory, published, scaling, accelerator),
+        *(tuning, small, first_calls, sparse, memory, published),
+        *(sweep_svc, sweep_knn, sweep_basis, tenfold, scaling, accelerator),
     )
 }
 # Too slow to be worth running, unasked, without a GPU.

@@ -5,7 +5,7 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 from benchmarks.contestants import OURS
-from benchmarks.report import label
+from benchmarks.report import label, suffix
 from benchmarks.results import Record, seconds
 
 HEADLINES = {"svc": "SVC, fit", "knn": "k-NN, fit + predict", "basis": "Basis model, equal epochs"}
@@ -21,7 +21,7 @@ def draw_ratios(suites: dict[str, list[Record]], path: Path) -> None:
     axes = figure.subplots(len(shown), sharex=True, squeeze=False, height_ratios=heights)[:, 0]
     for ax, (title, records) in zip(axes, shown.items(), strict=True):
         ratios = {
-            record.case + label(m).removeprefix(OURS): ratio
+            record.case + suffix(m): ratio
             for record in records
             for m in record.ours
             if (ratio := record.ratio(m, record.phases[0]))

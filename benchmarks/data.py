@@ -3,6 +3,7 @@
 import functools
 import gzip
 import os
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
@@ -43,12 +44,16 @@ class Dataset:
     y_test: np.ndarray
     stand_in: bool = False
     """Generated in place of a public set that is not installed."""
+    weights: np.ndarray | None = None
+
+    def map(self, convert: Callable[[Any], Any]) -> Self:
+        return replace(self, X=convert(self.X), X_test=convert(self.X_test))
 
     def astype(self, dtype: type) -> Self:
-        return replace(self, X=self.X.astype(dtype), X_test=self.X_test.astype(dtype))
+        return self.map(lambda X: X.astype(dtype))
 
     def scaled(self, scaler: Any) -> Self:
-        return replace(self, X=scaler.fit_transform(self.X), X_test=scaler.transform(self.X_test))
+        return self.map(scaler.fit(self.X).transform)
 
     def select(self, rows: Any, queries: Any) -> Self:
         training = {"X": self.X[rows], "y": self.y[rows]}
@@ -122,15 +127,41 @@ def clusters(rows: int, queries: int, features: int, classes: int = 2) -> Datase
     )
 
 
-def documents(rows: int, queries: int, words: int, length: int) -> Dataset:
-    """TF-IDF rows with about ``length`` of ``words`` columns set, on two overlapping topics."""
+def classification(
+    rows: int,
+    queries: int,
+    features: int,
+    classes: int = 2,
+    majority: float | None = None,
+    separation: float = 1.0,
+    noise: float = 0.01,
+) -> Dataset:
+    """scikit-learn's generator, standardised. Two classes are ±1, as the pure functions need."""
+    informative = min(features, 12)
+    X, y = datasets.make_classification(
+        rows + queries,
+        features,
+        n_informative=informative,
+        n_redundant=(features - informative) // 4,
+        n_classes=classes,
+        weights=None if majority is None else [majority],
+        class_sep=separation,
+        flip_y=noise,
+        random_state=0,
+    )
+    data = _cut(X, y, rows).scaled(StandardScaler()).astype(np.float32)
+    return data.halved() if classes == 2 else data
+
+
+def documents(rows: int, queries: int, features: int, length: int = 100) -> Dataset:
+    """TF-IDF rows with about ``length`` columns set, on two overlapping topics."""
     rng = np.random.default_rng(0)
     y = rng.integers(2, size=rows + queries)
     document = np.repeat(np.arange(len(y)), length)
-    word = (words * rng.random(len(document)) ** 3).astype(int)  # a few words are common
+    word = (features * rng.random(len(document)) ** 3).astype(int)  # a few words are common
     on_topic = rng.random(len(document)) < 0.2
     word = np.where(on_topic, word // 2 * 2 + y[document], word)
-    counts = sparse.csr_matrix((np.ones(len(word)), (document, word)), shape=(len(y), words))
+    counts = sparse.csr_matrix((np.ones(len(word)), (document, word)), shape=(len(y), features))
     return _cut(TfidfTransformer().fit_transform(counts).astype(np.float32), y, rows)
 
 

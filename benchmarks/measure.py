@@ -1,16 +1,17 @@
 """Time one contestant on one case in a process of its own.
 
 A fresh process has nothing compiled, has no other library's threads spinning, shows its own peak
-memory, and can be stopped.
+memory, and can be stopped. Where cases are many, a contestant keeps its process between them.
 """
 
 import contextlib
+import functools
 import multiprocessing
 import os
 import signal
 import time
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -22,10 +23,9 @@ import numpy as np
 
 from benchmarks.audits import peak_megabytes
 from benchmarks.contestants import Contestant
-from benchmarks.data import Dataset
+from benchmarks.jobs import EACH, STEPS, Job, Trial
 
-# Warm runs go on for this long. A first run slower than these limits is the only one.
-WARM_SECONDS = 2.0
+# A first run slower than these limits is the only one.
 RUN_ONCE_ABOVE = 10.0
 RUN_ONCE_ABOVE_IF_WARMING_UP = 30.0
 
@@ -36,20 +36,9 @@ PRELOADED = [
     "benchmarks.pure",
     "jaxclf.estimators.basis",
     "jaxclf.estimators.knn_cv",
+    "jaxclf.estimators.saving",
     "jaxclf.estimators.svc_cv",
 ]
-
-
-@dataclass(frozen=True)
-class Job:
-    """What every contestant of a case does."""
-
-    parameters: dict[str, Any]
-    phases: tuple[str, ...]
-    """The times to compare: any of "fit", "predict" and "fit+predict"."""
-    audits: tuple[Callable[[Any, Dataset], float], ...] = ()
-    once: bool = False
-    """The case is about memory or accuracy, and needs no warm run."""
 
 
 @dataclass
@@ -57,7 +46,7 @@ class Measurement:
     contestant: str
     device: str
     seconds: dict[str, list[float]] = field(default_factory=dict)
-    """For "fit" and "predict", the time of each run."""
+    """For each step, the time of each run."""
     unfinished: str | None = None
     """The step that was stopped at the time limit, which then stands as its time."""
     peak_mb: float | None = None
@@ -78,75 +67,117 @@ def preload(contestants: list[Contestant]) -> None:
     multiprocessing.set_forkserver_preload([*PRELOADED, *peers])
 
 
-def measure(contestant: Contestant, job: Job, data_file: Path, limit: float) -> Measurement:
-    """Run ``job``, and stop it if its first fit or its first prediction takes ``limit`` seconds."""
-    context = multiprocessing.get_context("forkserver")
-    receiver, sender = context.Pipe(duplex=False)
-    worker = context.Process(target=_work, args=(contestant, job, data_file, sender))
-    worker.start()
-    sender.close()
-    result = Measurement(contestant.name, contestant.device)
-    try:
-        while receiver.poll(limit if result.unfinished else None):
-            result, done = receiver.recv()
-            if done:
-                return result
-        result.seconds[result.unfinished] = [limit]
-    except EOFError:
-        result.error = "the process died"
-    finally:
+class Worker:
+    """A process that runs one job after another."""
+
+    def __init__(self) -> None:
+        context = multiprocessing.get_context("forkserver")
+        self.connection, other_end = context.Pipe()
+        self.process = context.Process(target=_serve, args=(other_end,))
+        self.process.start()
+        other_end.close()
+
+    def run(self, contestant: Contestant, job: Job, data_file: Path, limit: float) -> Measurement:
+        result = Measurement(contestant.name, contestant.device)
+        self.connection.send((contestant, job, data_file))
+        try:
+            while self.connection.poll(limit if result.unfinished else None):
+                result, done = self.connection.recv()
+                if done:
+                    return result
+            result.seconds[result.unfinished] = [limit]
+        except (EOFError, ConnectionResetError):
+            result.error = "the process died"
+        return result
+
+    def stop(self) -> None:
         with contextlib.suppress(ProcessLookupError):
-            os.killpg(worker.pid, signal.SIGKILL)
-        worker.join()
-    return result
+            os.killpg(self.process.pid, signal.SIGKILL)
+        self.connection.close()
+        self.process.join()
 
 
-def _work(contestant: Contestant, job: Job, data_file: Path, sender: Connection) -> None:
+class Workers(contextlib.AbstractContextManager):
+    """Gives each measurement its process, and stops those that are left at the end."""
+
+    def __init__(self) -> None:
+        self.kept: dict[tuple[str, str], Worker] = {}
+
+    def measure(
+        self, contestant: Contestant, job: Job, data_file: Path, limit: float
+    ) -> Measurement:
+        """Run ``job``, and stop it if any step of its first run takes ``limit`` seconds."""
+        if not job.shares_process:
+            self.stop()
+        who = contestant.name, contestant.device
+        if who not in self.kept:
+            self.kept[who] = Worker()
+        result = self.kept[who].run(contestant, job, data_file, limit)
+        if result.unfinished or result.error or not job.shares_process:
+            self.kept.pop(who).stop()
+        return result
+
+    def stop(self) -> None:
+        while self.kept:
+            self.kept.popitem()[1].stop()
+
+    def __exit__(self, *exception: object) -> None:
+        self.stop()
+
+
+def _serve(connection: Connection) -> None:
     os.setpgrp()  # so that a grid search's workers are stopped with it
     jax.config.update("jax_enable_compilation_cache", False)  # a first call must compile
     warnings.simplefilter("ignore")
-    result = Measurement(contestant.name, contestant.device)
-    try:
-        for _ in _stages(contestant, job, joblib.load(data_file), result):
-            sender.send((result, False))
-    except Exception as error:  # one contestant's failure must not end a long run
-        result.error = f"{type(error).__name__}: {error}"
-    sender.send((result, True))
+    while True:
+        contestant, job, data_file = connection.recv()
+        result = Measurement(contestant.name, contestant.device)
+        try:
+            for _ in _stages(contestant, job, data_file, result):
+                connection.send((result, False))
+        except Exception as error:  # one contestant's failure must not end a long run
+            result.error = f"{type(error).__name__}: {error}"
+        connection.send((result, True))
 
 
-def _stages(contestant: Contestant, job: Job, data: Dataset, result: Measurement) -> Iterator[None]:
+def _stages(
+    contestant: Contestant, job: Job, data_file: Path, result: Measurement
+) -> Iterator[None]:
     """Fill in ``result``, pausing wherever the step under the time limit changes."""
-    arguments = {"fit": (data.X, data.y), "predict": (data.X_test,)}
-    timed_steps = [step for step in arguments if step in "+".join(job.phases)]
+    data, timed_steps = joblib.load(data_file), job.timed_steps
+    start = functools.partial(Trial, contestant, job, data, data_file.with_name("model"))
 
-    def run(model: Any, step: str) -> Any:
+    def run(trial: Trial, step: str) -> Any:
         started = time.perf_counter()
-        outcome = getattr(model, step)(*arguments[step])
+        outcome = trial.take(step)
         result.seconds.setdefault(step, []).append(time.perf_counter() - started)
         return outcome
 
-    model = contestant.make(job.parameters)
+    trial = start()
+    # Timed or not, the first run fits, and predicts for the accuracy.
+    first_steps = {*timed_steps, *(step for step in EACH if hasattr(trial.model, step))}
     baseline = peak_megabytes()
-    for step in filter(lambda step: hasattr(model, step), arguments):
+    for step in sorted(first_steps, key=STEPS.index):
         result.unfinished = step
         yield
-        outcome = run(model, step)
+        outcome = run(trial, step)
+        if step == "predict":
+            result.quality["accuracy"] = float(np.mean(np.asarray(outcome) == data.y_test))
     result.unfinished = None
-    result.peak_mb = peak_megabytes() - baseline
-    if "predict" in result.seconds:
-        result.quality["accuracy"] = float(np.mean(outcome == data.y_test))
+    if not job.shares_process:  # or an earlier case's peak would hide this one's
+        result.peak_mb = peak_megabytes() - baseline
     yield
 
     slow = RUN_ONCE_ABOVE_IF_WARMING_UP if contestant.warms_up else RUN_ONCE_ABOVE
-    if not job.once and result.runs("+".join(timed_steps))[0] < slow:
-        deadline = time.perf_counter() + WARM_SECONDS
+    if result.runs("+".join(timed_steps))[0] < slow:
+        deadline = time.perf_counter() + job.warm_seconds
         while time.perf_counter() < deadline:
             if "fit" in timed_steps:
-                model = contestant.make(job.parameters)
+                trial = start()
             for step in timed_steps:
-                run(model, step)
+                run(trial, step)
 
     for audit in job.audits:
         # A peer that does not expose what an audit reads keeps its times.
         with contextlib.suppress(AttributeError):
-            result.quality[audit.__name__] = audit(model, data)
+            result.quality[audit.__name__] = audit(trial.model, data)

@@ -1,18 +1,40 @@
 """Peers that need adapting to ``fit`` and ``predict`` with jaxclf's parameter names."""
 
 import math
+import sys
 from typing import Any, Self
 
 import numpy as np
 from sklearn.neural_network import MLPClassifier
 from sklearn.pipeline import Pipeline, make_pipeline
 from sklearn.preprocessing import StandardScaler
+from sklearn.utils.class_weight import compute_sample_weight
+
+# scikit-learn has no softplus; its logistic unit also costs one exponential.
+ACTIVATIONS = {"tanh": "tanh", "relu": "relu", "sigmoid": "logistic", "softplus": "logistic"}
+# A batch is cut down to the number of rows.
+GRADIENT_DESCENT = {"solver": "sgd", "batch_size": sys.maxsize, "momentum": 0, "shuffle": False}
 
 
-def tanh_network(n_hidden: int, max_iter: int, **parameters: Any) -> MLPClassifier:
-    return MLPClassifier(
-        (n_hidden,), activation="tanh", max_iter=max_iter, n_iter_no_change=max_iter, **parameters
-    )
+class Network(MLPClassifier):
+    # It has no decision values, and its probabilities are the nearest thing.
+    decision_function = MLPClassifier.predict_proba
+
+
+class BalancedNetwork(Network):
+    def fit(self, X: np.ndarray, y: np.ndarray) -> Self:
+        return super().fit(X, y, compute_sample_weight("balanced", y))
+
+
+def network(
+    n_hidden: int, max_iter: int, activation: str = "tanh", **parameters: Any
+) -> MLPClassifier:
+    """The ``MLPClassifier`` that does a ``BasisClassifier``'s work, for all its epochs."""
+    kind = {None: Network, "balanced": BalancedNetwork}[parameters.pop("class_weight", None)]
+    if parameters["solver"] == "gd":
+        parameters |= GRADIENT_DESCENT
+    epochs = {"max_iter": max_iter, "n_iter_no_change": max_iter}
+    return kind((n_hidden,), ACTIVATIONS[activation], **epochs, **parameters)
 
 
 def default_network(random_state: int) -> Pipeline:

@@ -1,6 +1,7 @@
 """jaxclf's pure functions behind ``fit`` and ``predict``, for the cases that time them."""
 
 import functools
+from collections.abc import Callable
 from typing import Any, Self
 
 import jax
@@ -8,14 +9,86 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from jaxclf import basis, kernels, svc
+from jaxclf import basis, kernels, knn, svc
 
 TEXTBOOK_STEP = optax.sgd(0.01)
 PROBLEMS_AT_ONCE = 25
+KERNELS = {"rbf": kernels.RBF, "poly": kernels.Polynomial, "sigmoid": kernels.Sigmoid}
+# The cost is a sum over rows, so plain descent needs a small step.
+OPTIMIZERS = {"adam": optax.adam(1e-3), "lbfgs": optax.lbfgs(), "gd": optax.sgd(1e-5)}
 
 
-def _place(arrays: Any, device: str) -> Any:
-    return jax.device_put(arrays, jax.devices(device)[0])
+def _call(function: Callable[..., Any], device: str, *arrays: Any, **options: Any) -> Any:
+    """A pure function's finished result, in the precision of its arguments."""
+    is_wide = any(getattr(leaf, "dtype", None) == np.float64 for leaf in jax.tree.leaves(arrays))
+    with jax.enable_x64(is_wide), jax.default_device(device):
+        return jax.block_until_ready(function(*arrays, **options))
+
+
+class PureSVC:
+    def __init__(self, gamma: float, device: str, kernel: str = "rbf"):
+        self.kernel = kernels.Linear() if kernel == "linear" else KERNELS[kernel](gamma)
+        self.device = device
+
+    def fit(self, X: np.ndarray, y: np.ndarray, **weights: np.ndarray) -> Self:
+        self.model = _call(svc.fit, self.device, X, y, kernel=self.kernel, **weights)
+        return self
+
+    def predict(self, X: np.ndarray) -> jax.Array:
+        return _call(svc.predict, self.device, self.model, X)
+
+    def decision_function(self, X: np.ndarray) -> jax.Array:
+        return _call(svc.decision_function, self.device, self.model, X)
+
+
+class PureKNN:
+    def __init__(
+        self, device: str, n_neighbors: int = 5, metric: str = "euclidean", weights: str = "uniform"
+    ):
+        self.device, self.k, self.metric = device, n_neighbors, metric
+        self.vote = {"k": n_neighbors, "weights": weights}
+
+    def fit(self, X: np.ndarray, y: np.ndarray) -> Self:
+        self.classes, self.codes = np.unique(y, return_inverse=True)
+        self.index = _call(knn.build, self.device, X, metric=self.metric)
+        return self
+
+    def predict(self, X: np.ndarray) -> np.ndarray:
+        return self.classes[_call(knn.predict, self.device, self.index, self.codes, X, **self.vote)]
+
+    def predict_proba(self, X: np.ndarray) -> jax.Array:
+        options = {"n_classes": len(self.classes), **self.vote}
+        return _call(knn.predict_proba, self.device, self.index, self.codes, X, **options)
+
+    def kneighbors(self, X: np.ndarray) -> knn.Neighbors:
+        return _call(knn.search, self.device, self.index, X, k=self.k)
+
+
+class PureBasis:
+    """``basis.fit`` for as many steps as ``max_iter`` epochs hold."""
+
+    def __init__(
+        self, n_hidden: int, batch_size: int | str, max_iter: int, device: str, solver: str = "adam"
+    ):
+        self.n_hidden, self.epochs, self.device = n_hidden, max_iter, device
+        self.batch_size = batch_size if isinstance(batch_size, int) else None
+        self.optimizer = OPTIMIZERS[solver]
+
+    def fit(self, X: np.ndarray, y: np.ndarray, **weights: np.ndarray) -> Self:
+        start = basis.init(jax.random.key(0), X.shape[1], self.n_hidden, len(np.unique(y)))
+        steps = self.epochs * -(-len(y) // (self.batch_size or len(y)))
+        options = {"optimizer": self.optimizer, "steps": steps, "batch_size": self.batch_size}
+        self.params = _call(basis.fit, self.device, start, X, y, **options, **weights).params
+        return self
+
+    def predict(self, X: np.ndarray) -> jax.Array:
+        return _call(basis.predict, self.device, self.params, X)
+
+    def predict_proba(self, X: np.ndarray) -> jax.Array:
+        return _call(basis.predict_proba, self.device, self.params, X)
+
+    def decision_function(self, X: np.ndarray) -> jax.Array:
+        return _call(basis.decision_function, self.device, self.params, X)
 
 
 @jax.jit
@@ -31,8 +104,7 @@ class StackedSVC:
         self.C, self.gamma, self.device = C, gamma, device
 
     def fit(self, X: np.ndarray, y: np.ndarray) -> Self:
-        fitted = _fit_stack(*_place((X, y), self.device), self.C, self.gamma)
-        self.models = jax.block_until_ready(fitted)
+        self.models = _call(_fit_stack, self.device, X, y, self.C, self.gamma)
         return self
 
     def predict(self, X: np.ndarray) -> np.ndarray:
@@ -51,22 +123,23 @@ class Gradient:
     """One gradient of the two-class cost: by hand, or by ``jax.grad`` of its plain formula."""
 
     def __init__(self, n_features: int, n_hidden: int, by_hand: bool, device: str):
-        self.params = _place(basis.init(jax.random.key(0), n_features, n_hidden), device)
+        self.params = basis.init(jax.random.key(0), n_features, n_hidden)
+        self.device = device
         self.gradient = basis.gradient if by_hand else _autodiff_gradient
 
     def fit(self, X: np.ndarray, y: np.ndarray) -> Self:
-        jax.block_until_ready(self.gradient(self.params, X, y))
+        _call(self.gradient, self.device, self.params, X, y)
         return self
 
 
 class TextbookRecipe:
     def __init__(self, n_hidden: int, steps: int, device: str):
-        self.params = _place(basis.init(jax.random.key(0), 2, n_hidden, scheme="textbook"), device)
-        self.steps = steps
+        self.params = basis.init(jax.random.key(0), 2, n_hidden, scheme="textbook")
+        self.steps, self.device = steps, device
 
     def fit(self, X: np.ndarray, y: np.ndarray) -> Self:
-        result = basis.fit(self.params, X, y, optimizer=TEXTBOOK_STEP, steps=self.steps)
-        self.params = jax.block_until_ready(result.params)
+        options = {"optimizer": TEXTBOOK_STEP, "steps": self.steps}
+        self.params = _call(basis.fit, self.device, self.params, X, y, **options).params
         return self
 
     def predict(self, X: np.ndarray) -> np.ndarray:

@@ -8,6 +8,8 @@ from benchmarks.measure import Measurement
 from benchmarks.results import Figure, Record, seconds
 
 QUALITY_FORMATS = {"accuracy": ".4f", "violation": ".2g", "growth_mb": ".0f"}
+# Below this, a loss to scikit-learn is not marked.
+NOTICEABLE_SECONDS = 0.05
 Row = dict[str, str]
 
 
@@ -31,11 +33,8 @@ def document(machine: dict[str, Any], records: list[Record]) -> str:
     facts = {name: value for name, value in machine.items() if name != "versions" and value}
     parts = [", ".join(f"{name} {value}" for name, value in (facts | machine["versions"]).items())]
     for suite, cases in by_suite(records).items():
-        parts.append(f"### {suite}")
-        for phase in dict.fromkeys(phase for record in cases for phase in record.phases):
-            timed = [record for record in cases if phase in record.phases]
-            parts.append(_table([*(_time_row(r, phase) for r in timed), *_mean_row(timed, phase)]))
-        parts.append(_footprint_table(cases))
+        tables = {"sweep": _ranking, "tenfold": _growth}.get(suite.split("-")[0], _phase_tables)
+        parts += [f"### {suite}", *tables(cases), _footprint_table(cases)]
     return "\n\n".join(parts) + "\n"
 
 
@@ -47,23 +46,77 @@ def by_suite(records: list[Record]) -> dict[str, list[Record]]:
 
 
 def label(measurement: Measurement) -> str:
-    return measurement.contestant + _suffix(measurement)
+    return measurement.contestant + suffix(measurement)
 
 
-def _suffix(measurement: Measurement) -> str:
+def suffix(measurement: Measurement) -> str:
     return " (GPU)" if measurement.device == "gpu" else ""
+
+
+def _phase_tables(records: list[Record]) -> Iterator[str]:
+    for phase in dict.fromkeys(phase for record in records for phase in record.phases):
+        timed = [record for record in records if phase in record.phases]
+        rows = [{phase: record.case} | _time_row(record, phase) for record in timed]
+        yield _table([*rows, *_mean_row(timed, phase)])
+
+
+def _ranking(records: list[Record]) -> Iterator[str]:
+    """Every phase of every case, the worst ratio first and a failure before that."""
+
+    def worst_ratio(entry: tuple[Record, str]) -> float:
+        record, phase = entry
+        return min((record.ratio(m, phase) or Figure(0, False)).value for m in record.ours)
+
+    entries = sorted(((r, phase) for r in records for phase in r.phases), key=worst_ratio)
+    rows = [
+        {"case": r.case, "phase": phase, "slow": "●" * _is_slow(r, phase)} | _time_row(r, phase)
+        for r, phase in entries
+    ]
+    yield (
+        f"● marks the {sum(bool(row['slow']) for row in rows)} of {len(rows)} that take over "
+        f"{NOTICEABLE_SECONDS * 1e3:.0f} ms when warm and are slower than scikit-learn."
+    )
+    yield _table(rows)
+
+
+def _is_slow(record: Record, phase: str) -> bool:
+    for m in record.ours:
+        time, ratio = seconds(m, phase), record.ratio(m, phase, peer="scikit-learn")
+        if m.was_stopped(phase) or (
+            time and ratio and time.value > NOTICEABLE_SECONDS and ratio.value < 1
+        ):
+            return True
+    return False
+
+
+def _growth(records: list[Record]) -> Iterator[str]:
+    """Times as multiples of those in the model's first case, and memory beyond that case's."""
+    usual: dict[tuple[str, str], dict[str, float]] = {}
+    rows = []
+    for record in records:
+        for m in record.ours:
+            row = {"case": record.case + suffix(m)}
+            first = usual.setdefault((record.case.split(":")[0], m.device), {})
+            for phase in record.phases:
+                row[phase] = _time(time := seconds(m, phase))
+                if time:
+                    growth = time.value / first.setdefault(phase, time.value)
+                    row[f"{phase} growth"] = _times(time._replace(value=growth))
+            if m.peak_mb is not None:
+                row["peak MB growth"] = f"{m.peak_mb - first.setdefault('peak', m.peak_mb):+.0f}"
+            rows.append(row)
+    yield _table(rows)
 
 
 def _ratios(record: Record, phase: str) -> Iterator[tuple[str, Figure | None]]:
     for m in record.ours:
-        yield f"× fastest peer{_suffix(m)}", record.ratio(m, phase)
-        yield f"× scikit-learn{_suffix(m)}", record.ratio(m, phase, peer="scikit-learn")
-        yield f"first call × fastest peer's{_suffix(m)}", record.ratio(m, phase, first=True)
+        yield f"× fastest peer{suffix(m)}", record.ratio(m, phase)
+        yield f"× scikit-learn{suffix(m)}", record.ratio(m, phase, peer="scikit-learn")
+        yield f"first call × fastest peer's{suffix(m)}", record.ratio(m, phase, first=True)
 
 
 def _time_row(record: Record, phase: str) -> Row:
-    row = {phase: record.case}
-    row |= {f"{label(m)} first call": _time(seconds(m, phase, first=True)) for m in record.ours}
+    row = {f"{label(m)} first call": _time(seconds(m, phase, first=True)) for m in record.ours}
     row |= {
         label(m): "failed" if m.error else _time(seconds(m, phase)) for m in record.measurements
     }

@@ -3,9 +3,13 @@
 from typing import Any, Self
 
 import numpy as np
+from sklearn.calibration import CalibratedClassifierCV
 from sklearn.model_selection import GridSearchCV
+from sklearn.utils import gen_batches
 
 from benchmarks.contestants import Contestant
+
+STREAM_ROWS = 1000
 
 
 def grid_search(
@@ -15,6 +19,26 @@ def grid_search(
     neighbors = {"n_neighbors": range(1, max_neighbors + 1)}
     grid = neighbors if max_neighbors else {"C": Cs, "gamma": gammas}
     return GridSearchCV(inner.make({}), grid, cv=cv, n_jobs=-1)
+
+
+def calibrated(inner: Contestant) -> CalibratedClassifierCV:
+    return CalibratedClassifierCV(inner.make({}), ensemble=False)
+
+
+class Stream:
+    """``partial_fit`` on a few rows at a time, for ``max_iter`` passes."""
+
+    def __init__(self, inner: Contestant, **parameters: Any):
+        self.model = inner.make(parameters)
+
+    def fit(self, X: np.ndarray, y: np.ndarray) -> Self:
+        classes = np.unique(y)
+        for rows in self.model.max_iter * list(gen_batches(len(y), STREAM_ROWS)):
+            self.model.partial_fit(X[rows], y[rows], classes=classes)
+        return self
+
+    def predict(self, X: np.ndarray) -> np.ndarray:
+        return self.model.predict(X)
 
 
 class Loop:

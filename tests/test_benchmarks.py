@@ -13,9 +13,10 @@ import sklearn.neighbors
 import sklearn.svm
 from sklearn.preprocessing import StandardScaler
 
-from benchmarks import audits, cases, charts, data, measure, report
+from benchmarks import audits, cases, charts, data, report
 from benchmarks.contestants import Contestant
-from benchmarks.measure import Job, Measurement
+from benchmarks.jobs import Job
+from benchmarks.measure import Measurement, Workers
 from benchmarks.results import Figure, Record
 
 
@@ -47,11 +48,19 @@ def test_case_names_are_unique_and_every_factory_of_ours_takes_its_parameters():
             assert hasattr(case.lineup[0].make(case.job.parameters), "fit")
 
 
-def test_an_endless_peer_is_stopped_and_shown_as_a_lower_bound(tmp_path):
+def test_an_endless_peer_loses_its_process_and_is_shown_as_a_lower_bound(tmp_path):
     noise = data.gaussian(200, 10, 2)
-    joblib.dump(noise, tmp_path / "data")
     endless = Contestant("peer", "sklearn.svm:SVC", {"kernel": "linear", "C": 1e30})
-    peer = measure.measure(endless, Job({}, ("fit",)), tmp_path / "data", limit=0.2)
+    joblib.dump(noise, tmp_path / "data")
+    quick = Contestant("peer", "sklearn.svm:SVC")
+    job = Job({}, ("save", "load+decision_function"), warm_seconds=0, shares_process=True)
+    with Workers() as workers:
+        first = workers.measure(quick, job, tmp_path / "data", limit=60)
+        assert list(first.seconds) == ["fit", "save", "load", "predict", "decision_function"]
+        assert first.peak_mb is None
+        assert len(workers.kept) == 1
+        peer = workers.measure(endless, job, tmp_path / "data", limit=0.2)
+        assert not workers.kept
     ours = Measurement("jaxclf", "cpu", {"fit": [1.0, 0.1], "predict": [1.0]})
     record = Record("suite", "case", [200, 2], ["fit", "predict"], [ours, peer])
     assert record.ratio(ours, "fit") == Figure(2.0, is_lower_bound=True)
@@ -73,6 +82,29 @@ def test_each_device_is_compared_with_its_own_peers(tmp_path):
     assert means.replace("|", " ").split()[2:] == ["3.00", "3.00", "4.00", "4.00"]
     charts.draw_scaling(records, tmp_path / "chart.png")
     assert (tmp_path / "chart.png").stat().st_size > 0
+
+
+def test_a_sweep_lists_the_worst_first_and_marks_only_noticeable_losses():
+    def record(name, own, intelex, scikit_learn):
+        times = {"jaxclf": own, "intelex": intelex, "scikit-learn": scikit_learn}
+        measurements = [Measurement(who, "cpu", {"fit": [time]}) for who, time in times.items()]
+        return Record("sweep-svc", name, [1, 1], ["fit"], measurements)
+
+    records = [record("won", 1, 2, 3), record("lost", 1, 2, 0.5), record("brief", 0.01, 1, 0.001)]
+    records.append(record("second", 1, 0.25, 2))
+    lines = report.document({"versions": {}}, records).splitlines()
+    rows = [(line.split()[1], "●" in line) for line in lines if "| fit " in line]
+    assert rows == [("brief", False), ("second", False), ("lost", True), ("won", False)]
+
+
+def test_growth_is_measured_from_each_models_first_case():
+    def record(name, time, peak):
+        ours = Measurement("jaxclf", "cpu", {"fit": [time]}, peak_mb=peak)
+        return Record("tenfold", name, [1, 1], ["fit"], [ours])
+
+    records = [record("a: usual", 1, 10), record("b: usual", 2, 30), record("b: more", 24, 80)]
+    text = report.document({"versions": {}}, records)
+    assert "| b: more | 24.00 s | 12.00 | +50 |" in " ".join(text.split())
 
 
 @pytest.mark.parametrize("kernel", ["rbf", "linear"])
