@@ -12,6 +12,8 @@ class Sizes(NamedTuple):
     """Most queries in one compiled call; preparing a tile of rows is shared among them."""
     row_tile: int
     """Rows scored at once. On a CPU their scores should stay in cache until they are reduced."""
+    sketched_values: int
+    """Coordinates sketched at once in a fit, which passes over them several times."""
     rescored_values: int
     """Coordinates gathered at once for direct differences."""
     candidate_bytes: int
@@ -34,6 +36,7 @@ def sizes() -> Sizes:
         return Sizes(
             query_tile=512,
             row_tile=1024,
+            sketched_values=2**17,
             rescored_values=2**16,
             candidate_bytes=12 * 2**20,
             minima_bytes=18 * 2**20,
@@ -45,6 +48,7 @@ def sizes() -> Sizes:
     return Sizes(
         query_tile=2048,
         row_tile=2**15,
+        sketched_values=2**25,
         rescored_values=2**25,
         candidate_bytes=2**29,
         minima_bytes=2**29,
@@ -108,35 +112,57 @@ NARROW_FROM_FEATURES = 32
 NARROW_FROM_VALUES = 2**19
 # Rows that the sketch's centre and scale are taken from.
 SKETCH_SAMPLE = 32
-# Features added to a tile of direct differences in one pass. XLA does not vectorise fewer.
+# The most features added to a tile of direct differences in one pass over it.
 FEATURES_PER_PASS = 16
+# Higher powers of differences would vanish in float32, so rows are scored by the largest instead.
+HIGHEST_SCORE_POWER = 8
 # Up to this many features, sums over them are written out: XLA reduces a short axis slowly.
 UNROLLED_FEATURES = 8
 # Selection first keeps the best runs of this many values, while that discards most of them.
 SELECTION_FANOUT = 8
+# Up to this many values are selected by insertion, which runs and compiles sooner than bisection.
+INSERTION_SLOTS = 16
 
 # Boxes
 
 # For each number of features, the rows from which boxes beat scoring every row by a product.
-# Other metrics score rows more slowly, so the lowest of these applies to them.
 BOXES_FROM_ROWS = {1: 2**13, 2: 2**14, 3: 2**15, 4: 2**16, 5: 2**18, 6: 2**19}
+# The same for other powers than 2, which score rows more slowly.
+OTHER_BOXES_FROM_ROWS = {1: 2**11, 2: 2**12, 3: 2**13, 4: 2**14, 5: 2**15, 6: 2**16}
 # The ball around k neighbours nearly always meets no more leaves than a cube of them whose side is
 # this many leaves longer than its own.
 BOX_OVERHANG = 1.3
-# With this many repeats in a sample of this many rows, a row ties with a thousandth of the others,
-# and opening all their leaves costs more than scoring every row.
-GRID_REPEATS = 28
-GRID_SAMPLE = 256
+# Rows in the smallest boxes, and boxes in each larger one.
 LEAF_ROWS = 8
 BOX_FANOUT = 8
 # A node is cut into this many slabs by one sort, across the widest spread of a sample of its rows.
 SLABS = 4
 SPREAD_SAMPLE = 32
 
-# Sparse rows
+# Repeated rows
 
-# Rows are made dense if that takes at most this many times what they store, or is small anyway.
+# From this many rows, REPEAT_SAMPLE × √rows of them are sampled. That shows about 32 repeats for
+# each copy of a typical row, and two copies are enough to overflow a first shortlist.
+REPEATS_FROM_ROWS = 2**11
+REPEAT_SAMPLE = 8
+SAMPLED_REPEATS = 64
+
+# On the host
+
+# Sparse rows are made dense if that takes at most this many times what they store, or is small.
 DENSE_GROWTH = 32
 DENSE_VALUES = 2**20
-# Distances, or stored values of row pairs, that SciPy computes at once.
+# A column stored in more than this share of the sparse rows is kept dense too.
+COMMON_COLUMN_SHARE = 1 / 8
+# Distances, or stored values of row pairs, that NumPy or SciPy computes at once.
 HOST_VALUES = 2**19
+# The most queries at once, however few distances each has.
+HOST_QUERY_TILE = 2048
+# Values that one thread copies at once.
+COPIED_VALUES = 2**21
+# A query's distances are dealt into sets, whose minima bound the k-th. With this many, few
+# neighbours share a set, and NumPy's inner loops are long.
+HOST_SETS_PER_NEIGHBOR = 4
+FEWEST_HOST_SETS = 256
+# From this many rows, a shortlist for one of SciPy's metrics repays its compilation.
+STRETCH_FROM_ROWS = 2**11

@@ -20,7 +20,7 @@ from jaxclf.estimators._arrays import answers_in_kind, to_host
 from jaxclf.estimators._base import CLASS_WEIGHT_CONSTRAINT, Classifier, class_multipliers
 from jaxclf.knn import Neighbors, _metrics, _vote
 from jaxclf.knn._driver import Searcher
-from jaxclf.knn._host_distances import REQUIRED_OPTIONS, SCIPY_METRICS
+from jaxclf.knn._host_metrics import REQUIRED_OPTIONS, SCIPY_METRICS
 
 
 class NeighborsVote(MultiOutputMixin, Classifier):

@@ -9,15 +9,8 @@ from jax import Array
 
 from jaxclf._pytrees import pytree
 from jaxclf._tiling import pad_rows
-from jaxclf._tuning.knn import (
-    BOX_FANOUT,
-    GRID_REPEATS,
-    GRID_SAMPLE,
-    LEAF_ROWS,
-    SLABS,
-    SPREAD_SAMPLE,
-)
-from jaxclf.knn._metrics import Metric, distances
+from jaxclf._tuning.knn import BOX_FANOUT, LEAF_ROWS, SLABS, SPREAD_SAMPLE
+from jaxclf.knn._metrics import Metric, distances, longest_chord, on_sphere, resolve
 from jaxclf.knn._select import members_of, smallest, take
 
 
@@ -31,15 +24,10 @@ class Boxes:
     """(boxes, 2, features) lower and upper corners, from the largest boxes to the leaves."""
 
 
-def is_crowded_grid(X: np.ndarray) -> bool:
-    """Whether a sample of the rows holds only integers, and often the same point twice."""
-    sample = X[np.random.default_rng(0).integers(len(X), size=GRID_SAMPLE)].astype(np.float64)
-    is_grid = (sample == sample.round()).all()
-    return bool(is_grid) and GRID_SAMPLE - len(np.unique(sample, axis=0)) >= GRID_REPEATS
-
-
-def fit_boxes(X: np.ndarray, size: int) -> Boxes:
+def fit_boxes(metric: Metric, X: np.ndarray, size: int) -> Boxes:
     """Boxes for ``X`` padded to ``size`` rows. NumPy sorts several times faster than XLA."""
+    if metric.name == "haversine":
+        X = on_sphere(X.astype(np.float64))
     columns = pad_rows(X.astype(np.promote_types(X.dtype, np.float32)), size, np.inf).T.copy()
     order = np.arange(size, dtype=np.int32)
     node_rows = [LEAF_ROWS]
@@ -78,6 +66,10 @@ def shortlist(
 
     The test takes each query's k-th smallest distance within its leaves.
     """
+    if metric.name == "haversine":
+        points = on_sphere(queries.astype(dtype))
+        leaves, decides = shortlist(boxes, resolve("euclidean"), points, width, dtype)
+        return leaves, lambda farthest: decides(longest_chord(farthest, dtype))
 
     single = jnp.finfo(jnp.float32)
 

@@ -102,12 +102,11 @@ def norms(vectors: Array, p: float) -> Array:
     return unit * (jnp.sqrt(total) if p == 2 else total ** (1 / p))
 
 
-def power_of_two_below(sizes: Array) -> Array:
+def power_of_two_below(sizes: Any) -> Any:
     """Scaling by it is exact, so that ties stay ties. Its reciprocal is a normal number too."""
     info = jnp.finfo(sizes.dtype)
-    bits = lax.bitcast_convert_type(sizes, f"int{info.bits}")
-    power = lax.bitcast_convert_type(bits >> info.nmant << info.nmant, sizes.dtype)
-    return jnp.clip(power, info.tiny, 1 / info.tiny)
+    power = (sizes.view(f"int{info.bits}") >> info.nmant << info.nmant).view(sizes.dtype)
+    return power.clip(info.tiny, 1 / info.tiny)
 
 
 def directions(points: Array) -> Array:
@@ -115,6 +114,29 @@ def directions(points: Array) -> Array:
     points = _near_one(points)
     lengths = jnp.sqrt(_sum(points * points))
     return points / jnp.where(lengths > 0, lengths, 1)[..., None]
+
+
+def on_sphere(points: Any) -> Any:
+    """NumPy or JAX (latitude, longitude) pairs as points of length 1 in three dimensions."""
+    xp = points.__array_namespace__()
+    north, east = _angles(points)
+    radius = xp.cos(north)
+    return xp.stack([radius * xp.cos(east), radius * xp.sin(east), xp.sin(north)], axis=-1)
+
+
+def longest_chord(arcs: Array, dtype: Any) -> Array:
+    """How far apart points `on_sphere` in ``dtype`` can be, at these haversine distances."""
+    # Beyond the poles the formula's two terms cancel, so the error in their sum is absolute.
+    squared = 4 * jnp.sin(jnp.minimum(arcs, math.pi) / 2) ** 2 + 64 * jnp.finfo(arcs.dtype).eps
+    return jnp.sqrt(squared) + 16 * float(jnp.finfo(dtype).eps)
+
+
+def _angles(points: Any) -> tuple[Any, Any]:
+    if points.shape[-1] != 2:
+        raise ValueError(
+            "Haversine distance only valid in 2 dimensions: latitude and longitude, in radians."
+        )
+    return points[..., 0], points[..., 1]
 
 
 def _near_one(points: Array) -> Array:
@@ -134,11 +156,7 @@ def _cosine(a: Array, b: Array) -> Array:
 
 
 def _haversine(a: Array, b: Array) -> Array:
-    if a.shape[-1] != 2:
-        raise ValueError(
-            "Haversine distance only valid in 2 dimensions: latitude and longitude, in radians."
-        )
-    north, east = jnp.unstack(jnp.sin((a - b) / 2) ** 2, axis=-1)
+    north, east = _angles(jnp.sin((a - b) / 2) ** 2)
     squared_half_chord = north + jnp.cos(a[..., 0]) * jnp.cos(b[..., 0]) * east
     return 2 * jnp.arcsin(jnp.sqrt(jnp.clip(squared_half_chord, 0, 1)))
 

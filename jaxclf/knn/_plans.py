@@ -33,7 +33,7 @@ class Plan(NamedTuple):
 def ladder(metric: Metric, shape: tuple[int, int], k: int, boxed: bool = False) -> list[Plan]:
     """Plans for ``k`` neighbours in a shard of rows of this ``shape``; the last rescores all."""
     n_rows, n_features = shape
-    slots = slots_for(k, n_rows)
+    slots = _slots_for(k, n_rows)
     filters: list[Filter] = ["boxes"] if boxed else _sketch_filters(metric, shape)
     width = _first_width(filters[0], k, slots, n_features) if filters else n_rows
     plans: list[Plan] = []
@@ -69,23 +69,33 @@ def _sized_plan(
     return Plan(kind, slots, width, group, rescale, queries, rows, segment, rescored)
 
 
-def slots_for(k: int, n_rows: int) -> int:
+def _slots_for(k: int, n_rows: int) -> int:
     return min(_bucket(int(tuning.FIRST_WIDTH[0] * k) + tuning.FIRST_WIDTH[1]), n_rows)
 
 
 def boxes_pay(metric: Metric, shape: tuple[int, ...]) -> bool:
-    limits = tuning.BOXES_FROM_ROWS
-    if not tuning.sizes().boxes or metric.p is None or shape[1] not in limits:
+    if not tuning.sizes().boxes or (metric.p is None and metric.name != "haversine"):
         return False
-    return shape[0] >= (limits[shape[1]] if metric.p == 2 else min(limits.values()))
+    limits = tuning.BOXES_FROM_ROWS if score_power(metric) == 2 else tuning.OTHER_BOXES_FROM_ROWS
+    return shape[0] >= limits.get(shape[1], math.inf)
 
 
 def can_sketch(metric: Metric) -> bool:
-    return metric.name == "cosine" or metric.p in (1, 2, math.inf)
+    return metric.name in ("cosine", "haversine") or (metric.p or 0) >= 1
+
+
+def score_power(metric: Metric) -> float:
+    """The p of a norm between sketches that is never above the metric's own."""
+    p = metric.p or 2
+    return p if p <= tuning.HIGHEST_SCORE_POWER else math.inf
 
 
 def row_tile(n_rows: int) -> int:
     return min(tuning.sizes().row_tile, power_of_two(n_rows))
+
+
+def sketched_tile(shape: tuple[int, ...]) -> int:
+    return min(row_tile(shape[0]), _power_of_two_within(tuning.sizes().sketched_values / shape[1]))
 
 
 def kept_filter(metric: Metric, shape: tuple[int, ...]) -> Filter | None:
@@ -98,7 +108,7 @@ def _sketch_filters(metric: Metric, shape: tuple[int, ...]) -> list[Filter]:
     """A filter for each attempt, ever more accurate; the last is repeated."""
     if not can_sketch(metric):
         return []
-    if metric.p in (1, math.inf):
+    if score_power(metric) != 2:
         return ["differences"]
     pays = shape[1] >= tuning.NARROW_FROM_FEATURES and math.prod(shape) >= tuning.NARROW_FROM_VALUES
     return [

@@ -21,14 +21,14 @@ from jaxclf.knn._metrics import (
     distances,
     resolve,
 )
-from jaxclf.knn._plans import Plan, slots_for
+from jaxclf.knn._plans import Plan
 from jaxclf.knn._search import (
     Index,
     Neighbors,
     attempt,
     fit_sketches,
     in_order,
-    nearest_columns,
+    nearest,
     plans_for,
 )
 
@@ -143,10 +143,9 @@ def _search(X: Any, queries: Numeric, k: int, metric: Any, p: float) -> tuple[Ne
 
     if index.metric == "precomputed":
         faults["Precomputed distances must not be negative."] = (queries < 0).any()
-        best = nearest_columns(
-            lax.stop_gradient(queries), jnp.int32(k), slots_for(k, len(index.rows))
-        )
-        indices = in_order(best).indices[:, :k]
+        matrix = lax.stop_gradient(queries).T
+        rows = lax.broadcasted_iota(jnp.int32, matrix.shape, 0)
+        indices = in_order(nearest(matrix, rows, jnp.int32(k), k)).indices
         return Neighbors(jnp.take_along_axis(queries, indices, axis=1), indices), faults
 
     is_valid = ~jnp.array(list(faults.values())).any()

@@ -6,26 +6,38 @@ from collections.abc import Callable
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxclf._products import matmul
+from jaxclf._pytrees import pytree
 from jaxclf._tiling import pad_rows, round_up
 from jaxclf._tuning.knn import FEATURES_PER_PASS
 from jaxclf.knn._plans import Plan
 from jaxclf.knn._select import Selection, smallest, take
 
-# Above any real score, and finite, because some products split their factors into parts.
-_PADDING_SCORE = 2.0**126
-# Three bfloat16 numbers add up to any float32.
-_NORM_COLUMNS = {"float32": 1, "bfloat16": 3}
+BITS = {"float32": "uint32", "bfloat16": "uint16"}
+
+
+@pytree
+class Factors:
+    """The rows' side of `product_scores`."""
+
+    bits: Array
+    """The rounded rows, as integers: XLA would widen all of a bfloat16 array to slice it."""
+    squares: Array
+    """Their squared lengths; infinite for padding."""
 
 
 def best_groups(
     scores: Callable[[Array], Array], shape: tuple[int, int], n_rows: Array, plan: Plan
 ) -> Selection:
-    """The groups with the lowest minimum scores, for a (rows, queries) ``shape`` of scores."""
+    """The groups with the lowest minimum scores, for a (rows, queries) ``shape`` of scores.
+
+    ``scores`` maps the number of a tile of rows to its (groups, rows in a group, queries) scores.
+    """
     groups_per_tile = plan.row_tile // plan.group
 
     def best_in_segment(first: Array) -> tuple[Selection, Array]:
         def add_tile(number: Array, minima: Array) -> Array:
-            reduced = scores(first + number).reshape(-1, plan.group, shape[1]).min(axis=1)
+            reduced = scores(first + number).min(axis=1)
             return lax.dynamic_update_index_in_dim(minima, reduced, number, axis=0)
 
         minima = jnp.full((plan.segment, groups_per_tile, shape[1]), jnp.inf, jnp.float32)
@@ -43,19 +55,21 @@ def best_groups(
     return Selection(groups, jnp.minimum(best.floor, floors.min(axis=0)))
 
 
-def row_factors(dtype: str, rows: Array, is_row: Array) -> Array:
-    """[x, ‖x‖²], whose product with `query_factors` is the score ‖x‖² - 2x·q."""
+def row_factors(dtype: str, rows: Array, is_row: Array) -> Factors:
     rows = narrow(rows) if dtype == "bfloat16" else rows
-    parts = [jnp.where(is_row, (rows * rows).sum(axis=1), _PADDING_SCORE)[:, None]]
-    while len(parts) < _NORM_COLUMNS[dtype]:
-        parts[-1:] = narrow(parts[-1]), parts[-1] - narrow(parts[-1])
-    return jnp.concatenate([rows, *parts], axis=1).astype(dtype)
+    squares = jnp.where(is_row, (rows * rows).sum(axis=1), jnp.inf)
+    return Factors(rows.astype(dtype).view(BITS[dtype]), squares)
 
 
 def query_factors(dtype: str, queries: Array) -> Array:
-    queries = narrow(queries) if dtype == "bfloat16" else queries
-    ones = jnp.ones((_NORM_COLUMNS[dtype], len(queries)), jnp.float32)
-    return jnp.concatenate([-2 * queries.T, ones]).astype(dtype)
+    return (-2 * (narrow(queries) if dtype == "bfloat16" else queries).T).astype(dtype)
+
+
+def product_scores(rows: Factors, queries: Array, group: int) -> Array:
+    """‖x‖² - 2x·q, as (groups, ``group``, queries)."""
+    products = matmul(rows.bits.view(queries.dtype), queries, jnp.float32)
+    # Added in this shape, the squares join the pass that takes the groups' minima.
+    return products.reshape(-1, group, queries.shape[1]) + rows.squares.reshape(-1, group, 1)
 
 
 def difference_scores(p: float, queries: Array, rows: Array, is_row: Array) -> Array:
@@ -63,14 +77,18 @@ def difference_scores(p: float, queries: Array, rows: Array, is_row: Array) -> A
 
     def in_passes(points: Array) -> Array:
         # XLA would merge a single pass into the reduction, and then not vectorise it.
-        size = max(round_up(points.shape[1], FEATURES_PER_PASS), 2 * FEATURES_PER_PASS)
-        features = pad_rows(points.T, size)
-        return features.reshape(-1, FEATURES_PER_PASS, len(points))
+        n_passes = max(-(-points.shape[1] // FEATURES_PER_PASS), 2)
+        features = pad_rows(points.T, round_up(points.shape[1], n_passes))
+        return features.reshape(n_passes, -1, len(points))
+
+    def power(gap: Array) -> Array:
+        # XLA vectorises exp and log, but not a fractional power.
+        return gap ** int(p) if p == int(p) else jnp.exp(p * jnp.log(gap))
 
     def add_pass(scores: Array, features: tuple[Array, Array]) -> tuple[Array, None]:
         for x, q in zip(*features, strict=True):
             gap = jnp.abs(x[:, None] - q)
-            scores = jnp.maximum(scores, gap) if p == math.inf else scores + gap ** int(p)
+            scores = jnp.where(gap > scores, gap, scores) if p == math.inf else scores + power(gap)
         return scores, None
 
     start = jnp.where(is_row, jnp.zeros((len(rows), len(queries)), jnp.float32), jnp.inf)

@@ -102,12 +102,6 @@ def nearest(
     )
 
 
-def nearest_columns(matrix: Array, k: Array, slots: int) -> Neighbors:
-    """`nearest` for a (queries, rows) matrix of distances."""
-    matrix = matrix.T
-    return nearest(matrix, lax.broadcasted_iota(jnp.int32, matrix.shape, 0), k, slots)
-
-
 def in_order(candidates: Neighbors) -> Neighbors:
     return Neighbors(*lax.sort(tuple(candidates), num_keys=2, is_stable=False))
 
@@ -122,9 +116,8 @@ def _rescore(
         def for_groups(some: Array) -> Array:
             # Reshaped outside the loop, the rows would be copied.
             members = rows.reshape(-1, plan.group, rows.shape[1]).at[some.T].get(mode="clip")
-            return distances(metric, tile[0][:, None, None], members, dtype, plan.rescale).swapaxes(
-                0, 1
-            )
+            found = distances(metric, tile[0][:, None, None], members, dtype, plan.rescale)
+            return found.swapaxes(0, 1)
 
         found = map_tiles(for_groups, tile[1].T, groups_at_once)
         return found.swapaxes(0, 1).reshape(len(tile[0]), -1)

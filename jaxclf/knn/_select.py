@@ -1,7 +1,7 @@
 """Pick the smallest values of each column, in any float dtype, with ties in a fixed order.
 
-``lax.top_k`` keeps a heap for each query and sorts everything for float64. Counting below a
-threshold needs only passes that run across all the queries at once.
+``lax.top_k`` keeps a heap for each query and sorts everything for float64. Insertion into a short
+list, and counting below a threshold, need only passes that run across all the queries at once.
 """
 
 from typing import Any, NamedTuple
@@ -11,7 +11,7 @@ from jax import Array, lax
 
 from jaxclf._products import matmul
 from jaxclf._tiling import pad_rows, round_up
-from jaxclf._tuning.knn import SELECTION_FANOUT
+from jaxclf._tuning.knn import INSERTION_SLOTS, SELECTION_FANOUT
 
 LAST_RANK = 2**31 - 2
 """The rank of padding, which loses every tie."""
@@ -34,7 +34,8 @@ def smallest(
     """
     fanout = SELECTION_FANOUT
     if len(values) < 2 * fanout * slots:
-        return _select(values, slots, slots if count is None else count, ranks)
+        select = _by_insertion if slots <= INSERTION_SLOTS else _by_bisection
+        return select(values, slots, slots if count is None else count, ranks)
 
     def as_runs(array: Array, fill: float) -> Array:
         return pad_rows(array, round_up(len(array), fanout), fill).reshape(
@@ -68,7 +69,40 @@ def members_of(groups: Array, size: int) -> Array:
     return members.reshape(-1, groups.shape[1])
 
 
-def _select(values: Array, slots: int, count: Array | int, ranks: Array | None) -> Selection:
+def _by_insertion(values: Array, slots: int, count: Array | int, ranks: Array | None) -> Selection:
+    size = max(len(values), slots + 1)
+    values = pad_rows(values, size, jnp.inf)
+    keys = [_ordered_integers(values)]
+    if ranks is not None:
+        keys.append(pad_rows(ranks, size, LAST_RANK))
+
+    def shifted(array: Array) -> Array:
+        return jnp.concatenate([jnp.zeros_like(array[:1]), array[:-1]])
+
+    def insert(position: Array, held: list[Array]) -> list[Array]:
+        entry = [*(key[position] for key in keys), position]
+        is_ahead = entry[0] < held[0]
+        if ranks is not None:
+            is_ahead |= (entry[0] == held[0]) & (entry[1] < held[1])
+        return [
+            jnp.where(is_ahead, jnp.where(shifted(is_ahead), shifted(old), new), old)
+            for old, new in zip(held, entry, strict=True)
+        ]
+
+    # One more slot holds the floor. Even infinity has a lower key than an empty slot.
+    dtypes = [*(key.dtype for key in keys), jnp.int32]
+    empty = [jnp.full((slots + 1, values.shape[1]), jnp.iinfo(d).max, d) for d in dtypes]
+    positions = lax.fori_loop(jnp.int32(0), jnp.int32(size), insert, empty)[-1]
+    floor = take(values, positions[count][None])[0]
+
+    slot = jnp.arange(slots, dtype=jnp.int32)[:, None]
+    positions = jnp.where(slot < count, positions[:slots], size + slot)
+    places = (positions[:, None] < positions).sum(axis=0, dtype=jnp.int32)
+    ascending = jnp.where(places[:, None] == slot, positions[:, None], 0).sum(0, dtype=jnp.int32)
+    return Selection(ascending, floor)
+
+
+def _by_bisection(values: Array, slots: int, count: Array | int, ranks: Array | None) -> Selection:
     size = round_up(len(values), _WORD_BITS)
     values = pad_rows(values, size, jnp.inf)
     last = size if ranks is None else LAST_RANK

@@ -7,10 +7,10 @@ docs/knn.md derives the bound.
 import math
 from collections.abc import Callable
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxclf._products import matmul
 from jaxclf._pytrees import pytree
 from jaxclf._tiling import map_tiles, pad_rows, round_up
 from jaxclf._tuning.knn import SKETCH_SAMPLE
@@ -19,11 +19,22 @@ from jaxclf.knn._metrics import (
     clear_of_underflow,
     directions,
     least_magnitudes,
+    longest_chord,
     norms,
+    on_sphere,
     power_of_two_below,
 )
-from jaxclf.knn._plans import Plan, kept_filter, row_tile
-from jaxclf.knn._scores import best_groups, difference_scores, narrow, query_factors, row_factors
+from jaxclf.knn._plans import Plan, kept_filter, row_tile, score_power, sketched_tile
+from jaxclf.knn._scores import (
+    BITS,
+    Factors,
+    best_groups,
+    difference_scores,
+    narrow,
+    product_scores,
+    query_factors,
+    row_factors,
+)
 
 _ROUNDOFF = 2.0**-24
 _BFLOAT16_ROUNDOFF = 2.0**-8
@@ -33,10 +44,10 @@ _LIMIT = 2.0**50
 # been clipped anyway, and what underflow takes from a coordinate or its square is below _UNDERFLOW.
 _SCALE_MARGIN = 68
 _UNDERFLOW = 2.0**-60
+# Bounds the relative error of exp(p log x) in float32, where p log x is within ±88.
+_POWER_ERROR = 2.0**-13
 # Between integer points this close to the centre, every sum is an integer below 2**24.
 _EXACT_RADIUS = 2.0**11
-# Kept factors are stored as integers: XLA would widen all of a bfloat16 array to slice it.
-_BITS = {"float32": "uint32", "bfloat16": "uint16"}
 
 
 @pytree
@@ -48,7 +59,7 @@ class Sketch:
     least_magnitude: Array
     is_exact: Array
     """Whether float32 scores the rows without rounding, as it does small integers."""
-    factors: Array | None
+    factors: Factors | None
     """The rows' side of the first filter's product, if it is small enough to keep."""
 
 
@@ -57,27 +68,27 @@ def fit_sketch(metric: Metric, rows: Array, n_rows: Array) -> Sketch:
     spots = (jnp.arange(SKETCH_SAMPLE, dtype=jnp.float32) / SKETCH_SAMPLE * n_rows).astype("int32")
     sample = _coordinates(metric, rows[spots])
     # A median ignores outliers and, being one of the values, keeps integers whole.
-    centre = jnp.sort(sample, axis=0)[SKETCH_SAMPLE // 2]
+    below = (sample[:, None] < sample).sum(axis=0, dtype=jnp.int8)  # quicker than a sort
+    centre = jnp.where(below <= SKETCH_SAMPLE // 2, sample, -jnp.inf).max(axis=0)
     spread = jnp.abs(sample - centre).max()
     extreme = 2.0 ** (jnp.finfo(sample.dtype).maxexp - _SCALE_MARGIN)
     scale = jnp.clip(1 / power_of_two_below(jnp.where(spread > 0, spread, 1)), 1 / extreme, extreme)
 
     kept = kept_filter(metric, rows.shape)
 
-    def inspect(tile: tuple[Array, Array]) -> tuple[Array, Array, Array, Array | None]:
+    def inspect(tile: tuple[Array, Array]) -> tuple[Array, Array, Array, Factors | None]:
         points, is_row = tile
         sketched = _project(metric, centre, scale, points)
         return (
             jnp.where(is_row, _length(sketched - narrow(sketched)), 0),
             least_magnitudes(points.astype(centre.dtype)),
             _is_exact(metric, scale, points, sketched) | ~is_row,
-            None if kept is None else row_factors(kept, sketched, is_row).view(_BITS[kept]),
+            None if kept is None else row_factors(kept, sketched, is_row),
         )
 
-    tile = row_tile(len(rows))
-    rows = pad_rows(rows, round_up(len(rows), tile))
+    rows = pad_rows(rows, round_up(len(rows), row_tile(len(rows))))
     narrowing, least, is_exact, factors = map_tiles(
-        inspect, (rows, jnp.arange(len(rows)) < n_rows), tile
+        inspect, (rows, jnp.arange(len(rows)) < n_rows), sketched_tile(rows.shape)
     )
     return Sketch(centre, scale, narrowing.max(), least.min(), is_exact.all(), factors)
 
@@ -109,38 +120,38 @@ def shortlist(
 def _scorer(
     sketch: Sketch, metric: Metric, rows: Array, n_rows: Array, queries: Array, plan: Plan
 ) -> Callable[[Array], Array]:
-    """A function from the number of a tile of rows to its (rows, queries) scores."""
-    tile, n_tiles = plan.row_tile, len(rows) // plan.row_tile
+    """The scores of each tile of rows, for `best_groups`."""
+    tile = plan.row_tile
     # Factors made for another filter, or padded for another platform's tiles, are of no use.
-    factors = sketch.factors
-    if factors is not None and (factors.dtype.name, len(factors)) != (
-        _BITS.get(plan.filter),
-        len(rows),
-    ):
-        factors = None
-    tiles = (rows if factors is None else factors).reshape(n_tiles, tile, -1)
+    kept, wanted = sketch.factors, (BITS.get(plan.filter), len(rows))
+    is_kept = kept is not None and (kept.bits.dtype.name, len(kept.bits)) == wanted
+    tiles = jax.tree.map(lambda a: a.reshape(-1, tile, *a.shape[1:]), kept if is_kept else rows)
     if plan.filter != "differences":
         right = query_factors(plan.filter, queries)
 
     def scores(number: Array) -> Array:
-        if factors is not None:
-            return matmul(tiles[number].view(plan.filter), right, jnp.float32)
+        own = jax.tree.map(lambda leaf: leaf[number], tiles)
+        if is_kept:
+            return product_scores(own, right, plan.group)
         is_row = number * tile + jnp.arange(tile, dtype=jnp.int32) < n_rows
-        sketched = _project(metric, sketch.centre, sketch.scale, tiles[number])
-        if plan.filter == "differences":
-            return difference_scores(metric.p or 2, queries, sketched, is_row[:, None])
-        return matmul(row_factors(plan.filter, sketched, is_row), right, jnp.float32)
+        sketched = _project(metric, sketch.centre, sketch.scale, own)
+        if plan.filter != "differences":
+            return product_scores(row_factors(plan.filter, sketched, is_row), right, plan.group)
+        found = difference_scores(score_power(metric), queries, sketched, is_row[:, None])
+        return found.reshape(-1, plan.group, len(queries))
 
     return scores
 
 
 def _ceiling(sketch: Sketch, metric: Metric, queries: Array, farthest: Array, plan: Plan) -> Array:
     """The highest score that a row can have if it lies within ``farthest`` of its query."""
-    n_features, p = queries.shape[1], metric.p or 2
+    n_features, p = queries.shape[1], score_power(metric)
     error = math.expm1((2 * n_features + 16) * _ROUNDOFF)
     if metric.name == "cosine":  # ‖x - q‖² = 2(1 - cos) between directions
         farthest = jnp.sqrt(2 * farthest + 4 * error * jnp.finfo(farthest.dtype).eps / _ROUNDOFF)
         farthest += error
+    elif metric.name == "haversine":
+        farthest = longest_chord(farthest, sketch.centre.dtype)
     elif metric.name == "sqeuclidean":
         farthest = jnp.sqrt(farthest + n_features * jnp.finfo(farthest.dtype).tiny)
     reach = (farthest * sketch.scale).astype(jnp.float32) * (1 + error)
@@ -148,7 +159,9 @@ def _ceiling(sketch: Sketch, metric: Metric, queries: Array, farthest: Array, pl
     size = norms(queries, p)
     reach += 4 * _ROUNDOFF * (2 * size + reach) + n_features * _UNDERFLOW
     if plan.filter == "differences":
-        return (reach**2 if p == 2 else reach) * (1 + error)
+        if p in (1, math.inf):
+            return reach * (1 + error)
+        return (reach * (1 + error)) ** p * (1 + _POWER_ERROR) + _UNDERFLOW**2
     if plan.filter == "bfloat16":
         row_moved = jnp.minimum(sketch.narrowing, _BFLOAT16_ROUNDOFF * (size + reach))
         reach += (row_moved + _length(queries - narrow(queries))) * (1 + error)
@@ -158,6 +171,8 @@ def _ceiling(sketch: Sketch, metric: Metric, queries: Array, farthest: Array, pl
 
 def _coordinates(metric: Metric, points: Array) -> Array:
     points = points.astype(jnp.promote_types(points.dtype, jnp.float32))
+    if metric.name == "haversine":
+        return on_sphere(points)
     return directions(points) if metric.name == "cosine" else points
 
 
@@ -167,7 +182,7 @@ def _project(metric: Metric, centre: Array, scale: Array, points: Array) -> Arra
 
 
 def _is_exact(metric: Metric, scale: Array, points: Array, sketched: Array) -> Array:
-    if metric.name == "cosine":
+    if metric.p not in (1, 2, math.inf):
         return jnp.zeros(len(points), bool)
     # A scale outside this range means that the sample was not of small integers.
     is_small = (

@@ -6,6 +6,8 @@ from typing import Any, TypeAlias
 import jax.numpy as jnp
 import numpy as np
 
+from jaxclf.knn._metrics import power_of_two_below
+
 Weights: TypeAlias = str | Callable[[Any], Any] | None
 
 TIE_BREAKS = ("lowest", "nearest")
@@ -29,7 +31,11 @@ def neighbor_weights(distances: Any, weights: Weights) -> Any:
             )
     elif weights == "distance":
         is_zero = xp.abs(distances) < xp.finfo(distances.dtype).tiny
-        values = xp.where(is_zero, xp.inf, 1 / xp.where(is_zero, 1, distances))
+        apart = xp.where(is_zero, 1, distances)
+        # Only ratios matter. In this unit, neither a sum of weights nor a derivative overflows.
+        unit = power_of_two_below(xp.abs(apart).min(axis=1, keepdims=True))
+        with np.errstate(over="ignore"):
+            values = xp.where(is_zero, xp.inf, 1 / (apart * (1 / unit)))
     else:
         raise ValueError(f"weights must be 'uniform', 'distance' or a function; got {weights!r}.")
     is_infinite = values == xp.inf

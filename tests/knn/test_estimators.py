@@ -14,7 +14,7 @@ from sklearn.utils.class_weight import compute_sample_weight
 
 from jaxclf import KNeighborsClassifier, KNeighborsClassifierCV
 from jaxclf.estimators import _arrays
-from jaxclf.knn import _driver
+from jaxclf.knn import _device_rows
 from tests.knn import oracles
 from tests.knn.problems import draw, fitted, labelled
 
@@ -79,8 +79,8 @@ def test_the_model_owns_its_rows_and_survives_pickling():
 def test_queries_on_the_device_stay_there(monkeypatch):
     monkeypatch.setattr(_arrays, "HOST_MEMORY", ())
     X, queries = draw("small integers")
-    model, seen, attempt = fitted(X), [], _driver._attempt
-    monkeypatch.setattr(_driver, "_attempt", lambda *a: seen.append(a[1]) or attempt(*a))
+    model, seen, attempt = fitted(X), [], _device_rows._attempt
+    monkeypatch.setattr(_device_rows, "_attempt", lambda *a: seen.append(a[1]) or attempt(*a))
     found = model.kneighbors(jnp.asarray(queries, "float32"))
     oracles.assert_nearest(found, oracles.distances(X, queries), rtol=1e-6)
     assert all(isinstance(array, jax.Array) for array in [*seen, *found])
@@ -88,11 +88,11 @@ def test_queries_on_the_device_stay_there(monkeypatch):
 
 def test_nearby_shapes_and_k_compile_nothing():
     fitted(draw()[0]).predict(draw()[1])
-    before = _driver._attempt._cache_size()
+    before = _device_rows._attempt._cache_size()
     for n_rows, n_queries, k in [(520, 17, 1), (777, 25, 3), (1024, 32, 5)]:
         X, queries = draw(n_rows=n_rows)
         fitted(X, k).predict(queries[:n_queries])
-    assert _driver._attempt._cache_size() == before
+    assert _device_rows._attempt._cache_size() == before
 
 
 @pytest.mark.parametrize(

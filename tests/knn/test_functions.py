@@ -78,7 +78,7 @@ def test_exported_probabilities_and_their_lowering_for_cuda():
     assert_array_equal(shares[:4], np.eye(3)[y[-4:]])
     products = [line for line in exported.mlir_module().splitlines() if "dot_general %" in line]
     assert products
-    assert all("HIGHEST" in line for line in products)
+    assert all("precision_type = f32" in line for line in products)
 
 
 def test_vmap_over_data_sets_where_only_some_need_widening():
@@ -112,6 +112,24 @@ def test_gradients_in_both_arguments_and_at_distance_zero(x64, metric, p):
         assert_allclose(np.vdot(gradient, step), (ends[0] - ends[1]) / 2, rtol=1e-4)
 
 
+@pytest.mark.parametrize("scale", [1e-22, 1e22])
+def test_gradients_through_distance_weights_at_any_scale(scale):
+    X, y, queries = labelled()
+
+    def slopes(scale):
+        points = single(X * scale, queries * scale)
+        return np.asarray(_gradient_of_a_share(points[1], points[0], y)) * scale
+
+    assert np.abs(slopes(1.0)).max() > 0.1
+    assert_allclose(slopes(scale), slopes(1.0), atol=1e-4)
+
+
+@jax.jit
+@jax.grad
+def _gradient_of_a_share(queries, X, y):
+    return knn.predict_proba(X, y, queries, 3, n_classes=4, weights="distance")[:, 0].sum()
+
+
 def test_sharded_rows():
     X, queries = single(*draw("small integers", 36))
     mesh = jax.make_mesh((4,), ("rows",))
@@ -124,7 +142,7 @@ def test_bad_values_raise_or_give_nan_under_a_trace():
     with pytest.raises(ValueError, match="integer labels"):
         knn.predict(X, y + 0.5, queries, 4)
     with pytest.raises(ValueError, match="X contains infinity"):
-        knn.build(X + np.inf)
+        knn.build(*single(draw()[0] + np.inf))
     queries[3, 1] = np.nan
     with pytest.raises(ValueError, match="queries contains NaN"):
         knn.predict(X, y + 0.0, queries, 4)

@@ -1,11 +1,15 @@
 """Sparse rows, precomputed distances, and metrics written in Python."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from numpy.testing import assert_array_equal
 from scipy import sparse
+from scipy.spatial.distance import cdist
 
 from jaxclf._tuning import knn as tuning
+from jaxclf.knn import _device_rows, _driver
 from tests.knn import oracles
 from tests.knn.oracles import assert_nearest
 from tests.knn.problems import draw, fitted
@@ -14,8 +18,13 @@ from tests.knn.problems import draw, fitted
 def documents():
     rng = np.random.default_rng(0)
     points = rng.random((82, 2000)) * (rng.random((82, 2000)) < 0.02)
+    points[:, :4] = rng.random((82, 4)) * (rng.random((82, 4)) < 0.5)  # common words
     points[3], points[50] = 0, points[9]
     return points[:50], points[50:]
+
+
+def weighted_manhattan(a, b, w):
+    return jnp.abs(w * (a - b)).sum()
 
 
 @pytest.fixture
@@ -41,6 +50,31 @@ def test_wide_sparse_rows_that_cancel_or_overflow(never_dense, offset, scale):
     assert_nearest(found, oracles.distances(X, queries) * scale)
 
 
+@pytest.mark.parametrize("metric", ["euclidean", "manhattan", "cosine"])
+def test_wide_sparse_rows_that_mostly_tie(never_dense, metric):
+    rng = np.random.default_rng(0)
+    points = np.zeros((1032, 3000))
+    points[np.arange(1032)[:, None], rng.integers(3000, size=(1032, 1))] = 1
+    points[::5, 0] = 1
+    X, queries = points[:1000], points[1000:]
+    found = fitted(sparse.csr_array(X), metric=metric).kneighbors(sparse.csr_array(queries))
+    assert_nearest(found, oracles.distances(X, queries, metric), atol=1e-15)
+
+
+def test_squared_distances_between_sparse_integers_are_whole(never_dense):
+    X, queries = draw("small integers")
+    found = fitted(sparse.csr_array(X), metric="sqeuclidean").kneighbors(queries)
+    assert_nearest(found, oracles.distances(X, queries, "sqeuclidean"), rtol=0)
+
+
+def test_sums_with_the_same_root_go_by_index(never_dense):
+    X = sparse.diags_array([np.nextafter(1, 2)] * 3 + [1.0] * 3, shape=(6, 7)).tocsr()
+    queries = sparse.csr_array([[0] * 6 + [1.7]])
+    matrix = oracles.distances(X.toarray(), queries.toarray())
+    assert len(np.unique(matrix)) < len(np.unique(X.data**2 + 1.7**2))
+    assert_nearest(fitted(X, 2).kneighbors(queries), matrix)
+
+
 @pytest.mark.parametrize("train", [sparse.csr_array, np.asarray])
 def test_narrow_sparse_rows(train):
     X, queries = draw("small integers")
@@ -62,10 +96,46 @@ def test_precomputed_distances_dense_and_as_a_graph():
         fitted(matrix, metric="precomputed")
 
 
+@pytest.mark.parametrize("k", [1, 7, 300, 1000])
+@pytest.mark.parametrize("n_distinct", [2, 50, 10**6])
+def test_given_distances_are_selected_as_a_stable_sort(monkeypatch, k, n_distinct):
+    monkeypatch.setattr(tuning, "HOST_VALUES", 2**12)
+    monkeypatch.setattr(tuning, "COPIED_VALUES", 2**17)
+    matrix = np.random.default_rng(0).integers(1, n_distinct + 1, size=(1000, 1000)) / 1
+    model = fitted(matrix, k, metric="precomputed")
+    assert_array_equal(model._fit_X, matrix)
+    for queries in (matrix[:20], sparse.csr_array(matrix[:20])):
+        assert_nearest(model.kneighbors(queries), matrix[:20])
+
+
+def test_a_traced_metric_compiles_again_only_when_it_changes():
+    X, queries = draw(n_rows=50, n_features=3)
+    compiled = []
+    for w in ([1.0, 2, 4], [1.0, 2, 4], [4.0, 2, 1]):
+        model = fitted(X, metric=weighted_manhattan, metric_params={"w": np.array(w)})
+        matrix = oracles.distances(X * w, queries * w, "manhattan")
+        assert_nearest(model.kneighbors(queries), matrix)
+        compiled.append(_device_rows._attempt._cache_size())
+    assert compiled[0] == compiled[1]
+
+
+def test_a_traced_metric_follows_what_it_closes_over(x64):
+    w = np.ones(1000)
+    function = jax.jit(lambda w, a, b: jnp.abs(w * (a - b)).sum())
+
+    def metric(a, b):
+        return function(w, a, b)
+
+    before = _driver._traced_metric(metric, {}, len(w))
+    assert _driver._traced_metric(metric, {}, len(w)) == before
+    w = np.where(np.arange(1000) == 500, np.nextafter(1, 2), 1)
+    assert _driver._traced_metric(metric, {}, len(w)) != before
+
+
 @pytest.mark.parametrize(
     ("metric", "options"),
     [
-        (lambda a, b, w: jnp.abs(w * (a - b)).sum(), {}),
+        (weighted_manhattan, {}),
         (lambda a, b, w: float(np.abs(w * (a - b)).sum()), {}),
         ("minkowski", {"p": 1}),
     ],
@@ -83,11 +153,43 @@ def test_a_metric_of_scipy():
     assert_nearest(found, (queries[:, None] != X).mean(axis=2))
 
 
-def test_boolean_metrics_count_any_nonzero_value_as_true():
-    X, queries = draw("small integers", 50)
-    a, b = X != 0, queries[:, None] != 0
-    matrix = (a ^ b).sum(axis=2) / (a.sum(axis=1) + b.sum(axis=2))
-    assert_nearest(fitted(X, metric="dice").kneighbors(queries), matrix)
+@pytest.mark.parametrize("kind", ["gaussian", "offset", "small integers", "far clusters"])
+@pytest.mark.parametrize(
+    ("metric", "options"),
+    [
+        ("seuclidean", {"V": 1 + np.arange(16) % 2}),
+        ("minkowski", {"w": np.arange(16) % 3}),
+        ("mahalanobis", {"VI": np.eye(16) + np.triu(np.ones((16, 16)))}),
+    ],
+)
+def test_metrics_with_a_linear_map_are_shortlisted(monkeypatch, attempts, kind, metric, options):
+    monkeypatch.setattr(tuning, "STRETCH_FROM_ROWS", 0)
+    X, queries = draw(kind)
+    found = fitted(X, 4, metric=metric, metric_params=options).kneighbors(queries)
+    assert_nearest(found, cdist(queries, X, metric, **options))
+    assert len(attempts) == 1 if kind in ("gaussian", "offset") else attempts
+
+
+def test_a_singular_map_is_left_to_scipy(monkeypatch, attempts):
+    monkeypatch.setattr(tuning, "STRETCH_FROM_ROWS", 0)
+    X, queries = draw()
+    options = {"VI": np.diag(np.arange(16.0))}
+    found = fitted(X, metric="mahalanobis", metric_params=options).kneighbors(queries)
+    assert_nearest(found, cdist(queries, X, "mahalanobis", **options))
+    assert not attempts
+
+
+@pytest.mark.parametrize(
+    "metric", ["dice", "jaccard", "rogerstanimoto", "russellrao", "sokalsneath", "yule"]
+)
+@pytest.mark.parametrize("options", [{}, {"w": np.arange(70.0)}])
+def test_boolean_metrics_count_any_nonzero_value_as_true(metric, options):
+    X, queries = draw("small integers", 50, 70)
+    X[:2] = [[0], [0.5]]
+    if metric not in ("dice", "sokalsneath"):  # for which it is NaN
+        queries[-1] = 0
+    found = fitted(X, 50, metric=metric, metric_params=options).kneighbors(queries)
+    assert_nearest(found, cdist(queries != 0, X != 0, metric, **options))
 
 
 @pytest.mark.parametrize(

@@ -6,10 +6,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
+from scipy import sparse
 
 from jaxclf import _tuning
 from jaxclf._tuning import knn as tuning
-from jaxclf.knn import _driver
+from jaxclf.knn import _repeats
 from jaxclf.knn._select import smallest
 from tests.knn import oracles
 from tests.knn.oracles import assert_nearest
@@ -19,26 +20,19 @@ seeds = st.integers(0, 1000)
 select = jax.jit(smallest, static_argnames="slots")
 
 
-@pytest.fixture
-def attempts(monkeypatch):
-    """The plans that the driver runs."""
-    plans, attempt = [], _driver._attempt
-    monkeypatch.setattr(_driver, "_attempt", lambda *a: plans.append(a[3]) or attempt(*a))
-    return plans
-
-
 def set_sizes(monkeypatch, **changes):
     sizes = tuning.sizes()._replace(**changes)
     monkeypatch.setattr(tuning, "sizes", lambda: sizes)
 
 
-@given(seeds, st.integers(1, 8), st.sampled_from([2, 30, 10**6]))
-def test_selection_is_a_stable_sort(seed, count, n_distinct):
-    rng = np.random.default_rng(seed)
+@pytest.mark.parametrize("slots", [8, 24], ids=["insertion", "bisection"])
+@given(seeds, st.integers(1, 8), st.sampled_from([2, 30, 10**6]), st.sampled_from([0.3, 0.99]))
+def test_selection_is_a_stable_sort(slots, seed, eighths, n_distinct, infinite_share):
+    rng, count = np.random.default_rng(seed), eighths * slots // 8
     values = rng.integers(-n_distinct, n_distinct, (203, 5)).astype(np.float32)
-    values[rng.random(values.shape) < 0.3] = np.inf
+    values[rng.random(values.shape) < infinite_share] = np.inf
     ranks = rng.permuted(np.indices(values.shape, np.int32)[0], axis=0)
-    positions, floor = select(values, slots=8, count=count, ranks=ranks)
+    positions, floor = map(np.asarray, select(values, slots=slots, count=count, ranks=ranks))
     order = np.lexsort((ranks, values), axis=0)
     assert_array_equal(positions[:count], np.sort(order[:count], axis=0))
     assert_array_equal(floor, np.take_along_axis(values, order, axis=0)[count])
@@ -64,7 +58,6 @@ def test_bfloat16_filter_in_segments(monkeypatch, attempts, kind):
 @pytest.mark.parametrize("kind", KINDS)
 def test_boxes(monkeypatch, attempts, kind):
     monkeypatch.setitem(tuning.BOXES_FROM_ROWS, 2, 0)
-    monkeypatch.setattr(_driver, "is_crowded_grid", lambda X: False)
     monkeypatch.setattr(tuning, "EXHAUSTIVE_RETRY_VALUES", 0)
     X, queries = draw(kind, 2000, 2)
     assert_nearest(fitted(X).kneighbors(queries), oracles.distances(X, queries))
@@ -80,13 +73,25 @@ def test_boxes_beyond_the_range_of_float32(monkeypatch, scale):
     assert_nearest(found, oracles.distances(X, queries) * scale, rtol=1e-10)
 
 
-def test_few_integer_features_skip_boxes_only_where_rows_repeat(monkeypatch, attempts):
-    monkeypatch.setitem(tuning.BOXES_FROM_ROWS, 2, 0)
-    X, queries = draw("small integers", 2000, 2)
-    assert_nearest(fitted(X).kneighbors(queries), oracles.distances(X, queries))
-    assert [plan.filter for plan in attempts] == ["float32"]
-    spread = np.random.default_rng(0).integers(1000, size=X.shape)
-    assert fitted(spread)._searcher()._index.boxes is not None
+@pytest.mark.parametrize("kind", ["gaussian", "small integers"])
+@pytest.mark.parametrize("container", [np.asfortranarray, sparse.csr_array])
+def test_repeated_rows_are_searched_once(attempts, kind, container):
+    distinct, queries = draw(kind)
+    X = distinct[(600 * np.random.default_rng(0).random(9000) ** 2).astype(int)]
+    model = fitted(container(X))
+    for k in (1, 5):
+        assert_nearest(model.kneighbors(queries, k), oracles.distances(X, queries))
+    assert [plan.filter for plan in attempts] == ["float32"] * 2
+
+
+@pytest.mark.parametrize("collide", [False, True])
+def test_more_neighbours_than_distinct_rows(monkeypatch, collide):
+    if collide:
+        monkeypatch.setattr(_repeats, "_hashes", lambda words: np.zeros(len(words), np.uint64))
+    # Two rows tie, so that their copies interleave.
+    X = np.repeat([[1.0, 0, 0], [0, 1, 0], [0, 0, 2]] * 10, 70, axis=0)
+    queries = np.zeros((1, 3))
+    assert_nearest(fitted(X, 1500).kneighbors(queries), oracles.distances(X, queries))
 
 
 def test_boxes_open_enough_leaves_for_a_large_k(attempts):
@@ -113,7 +118,8 @@ def test_ordinary_and_tie_heavy_data_need_one_attempt(attempts, kind):
 
 @pytest.mark.parametrize(
     ("metric", "p"),
-    [("sqeuclidean", 2), ("manhattan", 2), ("chebyshev", 2), ("cosine", 2), ("minkowski", 0.5)],
+    [(name, 2) for name in ("sqeuclidean", "manhattan", "chebyshev", "cosine")]
+    + [("minkowski", 0.5), ("minkowski", 1.5)],
 )
 def test_metrics(metric, p):
     X, queries = draw()
@@ -137,10 +143,15 @@ def test_cosine_ties_between_multiples_go_by_index():
     assert_array_equal(distances, 0)
 
 
-def test_great_circles():
-    X, queries = draw(n_rows=50, n_features=2)
-    found = fitted(X, metric="haversine").kneighbors(queries)
-    assert_nearest(found, oracles.distances(X, queries, "haversine"), atol=1e-15)
+@pytest.mark.parametrize(("boxes_from", "first"), [(0, "boxes"), (np.inf, "float32")])
+def test_great_circles(monkeypatch, attempts, boxes_from, first):
+    monkeypatch.setitem(tuning.BOXES_FROM_ROWS, 2, boxes_from)
+    for scale, centre in [(1, 0), (1e-4, [0.9, np.pi])]:  # past the poles; across the date line
+        X, queries = (scale * points + centre for points in draw(n_rows=2000, n_features=2))
+        X[:, 1] = (X[:, 1] + np.pi) % (2 * np.pi) - np.pi
+        found = fitted(X, metric="haversine").kneighbors(queries)
+        assert_nearest(found, oracles.distances(X, queries, "haversine"), atol=1e-9 * scale)
+    assert [plan.filter for plan in attempts] == [first] * 2
 
 
 @pytest.mark.parametrize(
@@ -213,7 +224,7 @@ def test_a_row_is_left_out_by_index():
 
 
 def test_leave_one_out_across_blocks(monkeypatch):
-    monkeypatch.setattr(tuning, "BLOCK_VALUES", 4 * 60)
+    monkeypatch.setattr(tuning, "BLOCK_VALUES", 4 * 32)
     X, _ = draw("small integers")
     matrix = oracles.distances(X, X)
     np.fill_diagonal(matrix, np.inf)
@@ -228,7 +239,7 @@ def test_gpu_sizes_give_the_same_neighbours(monkeypatch):
 
 def test_a_nearly_full_gpu_takes_fewer_queries_at_once(monkeypatch):
     monkeypatch.setattr(_tuning, "platform", lambda: "gpu")
-    for free, tile in [(0, 2048), (2**36, 2048), (2**30, 256), (1, 8)]:
+    for free, tile in [(0, 2048), (2**36, 2048), (2**30, 256), (1, tuning.SMALLEST_QUERY_TILE)]:
         monkeypatch.setattr(_tuning, "free_bytes", lambda free=free: free)
         assert tuning.within_free_memory(2048) == tile
 
@@ -242,5 +253,5 @@ def test_several_devices_each_hold_a_share(kind, n_rows):
     assert_nearest(model.kneighbors(queries), oracles.distances(X, queries))
     _, indices = oracles.nearest(oracles.distances(X, queries), 5)
     assert_array_equal(model.predict(queries), [oracles.vote(row % 3) for row in indices])
-    rows = model._searcher()._index.rows
+    rows = model._searcher()._ladder.__self__._index.rows
     assert [len(shard.data) for shard in rows.addressable_shards] == [len(rows) // 3] * 3
