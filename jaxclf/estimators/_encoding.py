@@ -6,7 +6,7 @@ an object ``{kind: content}``. Decoding builds only the classes that are listed 
 
 import inspect
 import math
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 import numpy as np
@@ -14,9 +14,8 @@ import sklearn.model_selection as model_selection
 from scipy import sparse
 
 import jaxclf
+from jaxclf.estimators._archive import Arrays
 from jaxclf.estimators._base import Classifier, DeviceCache
-
-Arrays: TypeAlias = dict[str, np.ndarray]
 
 ESTIMATORS = ("BasisClassifier", "KNeighborsClassifier", "KNeighborsClassifierCV", "SVC", "SVCCV")
 KERNELS = ("Linear", "Polynomial", "RBF", "Sigmoid")

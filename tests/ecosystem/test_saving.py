@@ -1,3 +1,4 @@
+import hashlib
 import json
 import os
 import pickle
@@ -15,6 +16,7 @@ from sklearn.model_selection import KFold, PredefinedSplit, RepeatedStratifiedKF
 from sklearn.pipeline import make_pipeline
 
 from jaxclf import SVC, SVCCV, BasisClassifier, KNeighborsClassifier, kernels, load, save
+from jaxclf.estimators import _archive
 from jaxclf.estimators.saving import FORMAT_VERSION
 
 
@@ -51,6 +53,23 @@ def test_a_loaded_model_answers_identically(make, blobs, scores, path, kind):
     assert vars(loaded).keys() == vars(estimator).keys()
     assert_array_equal(loaded.predict(X), estimator.predict(X), strict=True)
     assert_array_equal(scores(loaded, X), scores(estimator, X), strict=True)
+
+
+def test_large_arrays_of_any_layout_are_stored_as_numpy_reads_them(path):
+    rows = np.random.default_rng(0).random((70_000, 5))
+    arrays = {"array1": rows, "array10": rows.T, "array2": rows[::-2, 1:], "array3": rows[:0]}
+    _archive.write(arrays, path)
+    restored, is_intact = _archive.read(path)
+    assert is_intact
+    assert_equal(restored, arrays)
+    digest = hashlib.sha256()
+    with np.load(path) as archive:
+        for name, array in arrays.items():
+            assert_array_equal(archive[name], array)
+            digest.update(f"{name} {array.dtype.str} {array.shape}".encode() + array.tobytes())
+        assert archive["checksum"] == digest.hexdigest()
+    rewrite(path, lambda arrays: arrays.update(array1=arrays["array1"][::-1]))
+    assert not _archive.read(path)[1]
 
 
 def test_parameters_keep_their_types(path):
