@@ -19,8 +19,14 @@ class Sizes(NamedTuple):
     """Up to this many multiply-adds, predicting in float64 at once beats checking float32."""
     transposed_from: float
     """From this many features, D X is faster when D is first transposed."""
+    query_values: int
+    """Features plus hidden values in one chunk of queries: enough to outweigh the call."""
     query_rows: int
-    """The most queries sent to the device at once."""
+    """The most queries in a chunk, so that narrow rows too are shared among threads."""
+    query_tile_values: int
+    """The same within a chunk. A CPU's thread keeps its tile in its own core's cache."""
+    query_threads: int
+    """Beyond these, memory and Python's lock set the pace. Two keep a GPU fed."""
 
 
 _CPU = Sizes(
@@ -28,14 +34,20 @@ _CPU = Sizes(
     first_call_work=2**29,
     float64_work=2**22,
     transposed_from=512,
-    query_rows=2**12,
+    query_values=2**21,
+    query_rows=2**14,
+    query_tile_values=2**17,
+    query_threads=8,
 )
 _GPU = Sizes(
     tile_values=2**26,
     first_call_work=2**32,
     float64_work=2**26,
     transposed_from=math.inf,
+    query_values=2**28,
     query_rows=2**17,
+    query_tile_values=2**28,
+    query_threads=2,
 )
 
 
@@ -43,10 +55,28 @@ def sizes() -> Sizes:
     return _CPU if _tuning.platform() == "cpu" else _GPU
 
 
+def query_threads(n_chunks: int) -> int:
+    return _threads(min(n_chunks, sizes().query_threads))
+
+
+def host_threads(n_tiles: int) -> int:
+    return _threads(min(n_tiles // HOST_TILES_A_THREAD, HOST_THREADS))
+
+
+def _threads(wanted: int) -> int:
+    """As `thread_map` counts them: 0, for the caller's own, in place of one."""
+    count = min(wanted, _tuning.cores())
+    return count if count > 1 else 0
+
+
 # Hidden values held at once when features outnumber units: slicing X then costs more than they do.
 WIDE_TILE_VALUES = 2**23
 # Narrower tiles make poor matrix products, however wide the model is.
 SMALLEST_TILE = 64
+# Queries need no ∂V, so wide ones gain more from the cache than they lose in the product.
+SMALLEST_QUERY_TILE = 32
+# Queries that are stored by column are copied in runs of a tile's height, and short runs are slow.
+SMALLEST_COLUMN_TILE = 256
 # The length of the schedule that one compiled call receives.
 MOST_STEPS_A_CALL = 256
 # Stopping is tested on the host, after whole epochs that hold at least this many steps.
@@ -59,14 +89,15 @@ PROBED_BATCHES = 16
 VALIDATION_BATCH = 2048
 # Values that the host shuffles and scales at once, to stay in cache.
 HOST_TILE_VALUES = 2**17
-# Copying is bound by memory, so more threads than this gain nothing.
+# It shares those tiles among at most so many threads, since it is bound by memory, and only if
+# each gets enough of them to repay its start.
 HOST_THREADS = 4
+HOST_TILES_A_THREAD = 3
 
-# Sparse rows are made dense up to this width, or from this density: dense products then win.
+# Sparse rows are made dense up to this width, or up to so many cells for each stored value: dense
+# products then win.
 WIDEST_DENSIFIED = 1024
-LOWEST_DENSIFIED_DENSITY = 0.05
-# One SciPy product for all units must transpose V. Beyond this size, a call for each is faster.
-LARGEST_TRANSPOSED = 2**20
+CELLS_PER_VALUE = 20
 
 # Rows from which a column's mean and deviation are estimated, to about 2%.
 SCALING_SAMPLE = 2048
@@ -89,8 +120,6 @@ PROVISIONAL_REACH = 3
 ROUNDING_ALLOWANCE = 8
 # Scores that may be further off than this are recomputed in float64, even if the label is clear.
 LARGEST_SCORE_ERROR = 0.05
-# Queries hold no gradient and each call has a fixed cost, so they go this many tiles at a time.
-TILES_A_QUERY = 4
 
 # The "spread" start: offsets reach both bends of tanh, and directions start at this share of
 # Glorot's. tanh is odd, so units that all start near 0 are slow to learn an even function.

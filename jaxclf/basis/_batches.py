@@ -35,10 +35,14 @@ def deal(rows: Numeric, n_batches: int, batch_size: int, n_shards: int, fill: in
     return padded.reshape(n_shards, -1, n_batches, *rows.shape[1:]).swapaxes(1, 2)
 
 
+def rows_within(values: int, params: Params) -> int:
+    """The most rows, as a power of two, that have so many features, hidden values and scores."""
+    return power_of_two(values // (sum(params.V.shape) + params.b.size) + 1) // 2
+
+
 def tile_rows(params: Params) -> int:
-    """How many rows to work on at once: a power of two."""
-    fitting = tuning.sizes().tile_values // (sum(params.V.shape[-2:]) + params.b.size)
-    return max(power_of_two(fitting + 1) // 2, tuning.SMALLEST_TILE)
+    """How many rows to work on at once."""
+    return max(rows_within(tuning.sizes().tile_values, params), tuning.SMALLEST_TILE)
 
 
 def total_loss(params: Params, batches: Batches, index: Numeric) -> Array:

@@ -3,8 +3,8 @@
 from typing import NamedTuple
 
 import numpy as np
-from scipy import sparse
 
+from jaxclf._tiling import is_thin
 from jaxclf._tuning import basis as tuning
 from jaxclf._types import Rows
 
@@ -49,11 +49,7 @@ def hold_out(data: Data, fraction: float, rng: np.random.Generator) -> tuple[Dat
 
 def stays_sparse(X: Rows) -> bool:
     """Whether ``X`` is too wide and empty to be made dense."""
-    return (
-        sparse.issparse(X)
-        and X.shape[1] > tuning.WIDEST_DENSIFIED
-        and X.nnz < tuning.LOWEST_DENSIFIED_DENSITY * X.shape[0] * X.shape[1]
-    )
+    return X.shape[1] > tuning.WIDEST_DENSIFIED and is_thin(X, tuning.CELLS_PER_VALUE)
 
 
 def working_dtype(X: Rows) -> np.dtype:

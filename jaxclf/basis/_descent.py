@@ -1,5 +1,6 @@
 """The training step: any optax optimizer, fed the hand-derived gradient."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
@@ -8,6 +9,7 @@ import jax.numpy as jnp
 import optax
 from jax import Array, lax
 
+from jaxclf.basis._activations import Activation
 from jaxclf.basis._params import Params
 
 Objective: TypeAlias = Callable[[Params], tuple[Array, Params]]
@@ -20,6 +22,17 @@ SOLVERS = {"adam": optax.adam(1.0), "gd": optax.sgd(1.0), "lbfgs": optax.lbfgs()
 class State(NamedTuple):
     params: Params
     opt_state: Any
+
+
+def resumed(solver: str, params: Params, leaves: list[Any]) -> State:
+    """The state of one of `SOLVERS`, from the ``leaves`` of its optimizer's."""
+    return State(params, jax.tree.unflatten(_structure(solver, params.activation), leaves))
+
+
+@functools.lru_cache
+def _structure(solver: str, activation: Activation) -> Any:
+    like = Params(0.0, 0.0, 0.0, 0.0, activation)
+    return jax.tree.structure(jax.eval_shape(SOLVERS[solver].init, like))
 
 
 def searches_lines(opt_state: Any) -> bool:

@@ -2,39 +2,42 @@
 
 import math
 
-import jax
 import numpy as np
 
 from jaxclf._monitor import Monitor
 from jaxclf._status import Status
 from jaxclf._tuning import basis as tuning
-from jaxclf.basis._descent import State
+from jaxclf.basis._descent import resumed
 from jaxclf.basis._params import Params
 from jaxclf.basis._plan import Plan
 from jaxclf.basis._stopping import Validation, has_settled
-from jaxclf.basis._tables import Table
+from jaxclf.basis._table import Table
 
 
 class Epochs:
     """Trains every start. ``costs`` gains a row for each epoch: the mean of its steps' costs."""
 
     def __init__(
-        self, table: Table, plan: Plan, params: Params, total_weight: float, monitor: Monitor
+        self,
+        table: Table,
+        plan: Plan,
+        params: Params,
+        moments: list[np.ndarray],
+        monitor: Monitor,
     ):
+        """``moments`` are the leaves of an earlier optimizer's state, if there is one to resume."""
         self._table = table
         self._plan = plan
         self._monitor = monitor
         # The table gives the mean cost, whereas l2 and a plain step refer to the sum.
-        self.l2 = plan.l2 / (plan.weight_seen or total_weight)
+        self.l2 = plan.l2 / (plan.weight_seen or table.total_weight)
         rate = plan.learning_rate
-        self._step_size = {"adam": rate, "gd": rate * total_weight, "lbfgs": 1.0}[plan.solver]
-        self.state = table.start(plan.solver, params, self.l2)
+        self._step_size = {"adam": rate, "gd": rate * table.total_weight, "lbfgs": 1.0}[plan.solver]
+        if moments:
+            self.state = resumed(plan.solver, params, [np.array(leaf)[None] for leaf in moments])
+        else:
+            self.state = table.start(plan.solver, params, self.l2)
         self.costs: list[np.ndarray] = []
-
-    def resume(self, leaves: list[np.ndarray]) -> None:
-        structure = jax.tree.structure(self.state.opt_state)
-        opt_state = jax.tree.unflatten(structure, [np.array(leaf)[None] for leaf in leaves])
-        self.state = State(self.state.params, jax.device_put(opt_state))
 
     def run(self, validation: Validation | None, rng: np.random.Generator) -> Status:
         plan = self._plan

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,37 +10,17 @@ import numpy as np
 from jax import Array
 from scipy import sparse
 
+from jaxclf._devices import working_on
 from jaxclf._memory import require_memory
-from jaxclf._products import row_products
-from jaxclf._tiling import aligned_empty, stream_rows
+from jaxclf._threads import thread_map
+from jaxclf._tiling import dense, is_thin, pad_rows, power_of_two
 from jaxclf._tuning import basis as tuning
-from jaxclf._types import Numeric, Rows
-from jaxclf.basis import _network as network
-from jaxclf.basis._batches import tile_rows
-from jaxclf.basis._data import stays_sparse, working_dtype
+from jaxclf._types import Rows
+from jaxclf.basis import _answers
+from jaxclf.basis._batches import rows_within
+from jaxclf.basis._chunks import chunk_of, sparse_chunk_of
 from jaxclf.basis._params import Params
 from jaxclf.basis._scaling import Scaling, unfold
-
-# From the hidden values and the scores to each answer.
-_ANSWERS: dict[str, Callable[[Array, Array], Array]] = {
-    "features": lambda T, F: T.T,
-    "decisions": lambda T, F: network.decisions(F),
-    "winners": lambda T, F: network.winners(F),
-    "probabilities": lambda T, F: network.probabilities(F),
-    "log_probabilities": lambda T, F: network.log_probabilities(F),
-}
-
-
-class _Single(NamedTuple):
-    """The model for centred float32 rows x.
-
-    Its scores are within ``error + error_per_norm × ‖x × factor‖`` of those in float64.
-    """
-
-    params: Params
-    factor: Numeric
-    error: Numeric
-    error_per_norm: Numeric
 
 
 class Predictor:
@@ -50,91 +29,117 @@ class Predictor:
     def __init__(self, params: Params, scaling: Scaling):
         self._params = params
         self._scaling = scaling
-        self._height = min(tuning.sizes().query_rows, tuning.TILES_A_QUERY * tile_rows(params))
-        # The error estimate assumes slopes of at most 1, which a caller's activation may exceed,
-        # and that nothing underflows.
-        exponents = np.frexp(scaling.factor)[1]
-        is_tame = np.abs(exponents).max() < np.finfo(np.float32).maxexp // 2
-        self._suits_single = is_tame and isinstance(params.activation, str)
+        self._sizes = tuning.sizes()
+        self._centre = jax.device_put(scaling.centre)
+        self._suits_single = _answers.suits_single(params, scaling)
 
     def answer(self, kind: str, X: Rows) -> np.ndarray:
-        """One of `_ANSWERS` for each row, in float32 for float32 rows and else in float64.
+        """That kind of answer for each row; numbers are float32 for float32 rows, else float64.
 
         NaN and infinity are refused here, where finding them takes no extra pass over ``X``.
         """
-        if kind == "features":
-            size = 12.0 * X.shape[0] * len(self._params.c)
-            require_memory(size, "The features", "Transform fewer rows at once, or lower n_hidden.")
-        answers = self._sparse(kind, X) if stays_sparse(X) else self._dense(kind, X)
+        dtype = np.dtype(np.float32 if X.dtype == np.float32 else np.float64)
         if kind == "winners":
-            return answers
-        return answers.astype(np.float32 if X.dtype == np.float32 else np.float64, copy=False)
+            dtype = np.dtype(np.intp)
+        elif kind == "features":
+            size = dtype.itemsize * X.shape[0] * len(self._params.c)
+            require_memory(size, "The features", "Transform fewer rows at once, or lower n_hidden.")
+        values = X.nnz if _is_thin(X) else X.shape[0] * X.shape[1]
+        work = values * len(self._params.c) + X.shape[0] * self._params.w.size
+        if work <= self._sizes.float64_work or not self._suits_single:
+            return self._precisely(kind, X, dtype)
+        doubtful = np.empty(X.shape[0], bool)
+        in_single = self._sparse_single if _is_thin(X) else self._dense_single
 
-    def _dense(self, kind: str, X: Rows) -> np.ndarray:
-        work = X.shape[0] * (self._params.V.size + self._params.w.size)
-        if work <= tuning.sizes().float64_work or not self._suits_single:
-            return self._precisely(kind, X)
-        answers, doubtful = self._stream(
-            lambda rows: _in_single(kind, self._single, self._centred(rows)), X
-        )
+        def on_chunk(rows: slice, height: int) -> Array:
+            answers, doubts = in_single(kind, X, rows, height)
+            doubtful[rows] = np.asarray(doubts)[: rows.stop - rows.start]
+            return answers
+
+        answers = self._in_chunks(on_chunk, X, dtype)
         if doubtful.any():
             rows = np.flatnonzero(doubtful)
-            precise = self._precisely(kind, X[rows])
-            if X.dtype != np.float32:
-                answers = answers.astype(precise.dtype, copy=False)
-            answers[rows] = precise
+            answers[rows] = self._precisely(kind, X[rows], dtype)
         return answers
 
-    def _precisely(self, kind: str, X: Rows) -> np.ndarray:
+    def _dense_single(self, kind: str, X: Rows, rows: slice, height: int) -> tuple[Array, Array]:
+        tile = rows_within(self._sizes.query_tile_values, self._params)
+        chunk = chunk_of(X, rows.start, height, max(tile, tuning.SMALLEST_QUERY_TILE))
+        return _answers.in_single(kind, self._for_dense, self._centre, chunk)
+
+    def _sparse_single(self, kind: str, X: Rows, rows: slice, height: int) -> tuple[Array, Array]:
+        single, directions, error_per_value = self._for_sparse
+        with np.errstate(over="ignore"):  # such rows come out as doubtful
+            chunk = sparse_chunk_of(X, rows, height, np.float32)
+        # SciPy adds a row's terms one after another, so its rounding grows with their number.
+        growth = 1 + np.sqrt(np.diff(chunk.indptr), dtype=np.float32) / tuning.ROUNDING_ALLOWANCE
+        errors = growth * (abs(chunk) @ error_per_value)
+        return _answers.from_single(kind, single, chunk @ directions, errors)
+
+    def _precisely(self, kind: str, X: Rows, dtype: np.dtype) -> np.ndarray:
         _require_finite(X)
-        return self._stream(functools.partial(_in_double, kind, *self._double), X)
 
-    def _sparse(self, kind: str, X: Rows) -> np.ndarray:
-        _require_finite(X)
-        directions, rest = self._for_sparse
-        finish = functools.partial(_from_projected, kind, rest)
-        tiles = (X[first : first + self._height] for first in range(0, X.shape[0], self._height))
-        return np.concatenate([self._stream(finish, tile @ directions) for tile in tiles])
+        def on_dense(rows: slice, height: int) -> Array:
+            wide = pad_rows(dense(X[rows]).astype(np.float64, copy=False), height)
+            return _answers.in_double(kind, self._double, self._centre, wide)
 
-    def _stream(self, function: Callable[[Rows], Rows], X: Rows) -> Rows:
-        return stream_rows(function, X, self._height, tuning.SMALLEST_TILE)
+        def on_sparse(rows: slice, height: int) -> Array:
+            directions, rest = self._sparse_double
+            chunk = sparse_chunk_of(X, rows, height, np.float64)
+            return _answers.from_double(kind, rest, chunk @ directions)
 
-    def _centred(self, rows: Rows) -> Rows:
-        """Centre before rounding to float32, which would lose a small spread at a large offset."""
+        return self._in_chunks(on_sparse if _is_thin(X) else on_dense, X, dtype)
+
+    def _in_chunks(
+        self, function: Callable[[slice, int], Array], X: Rows, dtype: np.dtype
+    ) -> np.ndarray:
+        """Join the results of ``function(rows, padded_height)``, run on several chunks at once."""
+        n_rows, params = X.shape[0], self._params
+        if _is_thin(X):  # its features take no room, but it is not cut into tiles
+            params = dataclasses.replace(params, V=params.V[:, :0])
+            full = rows_within(self._sizes.query_tile_values, params)
+        else:
+            full = rows_within(self._sizes.query_values, params)
+        full = min(max(full, tuning.SMALLEST_COLUMN_TILE), self._sizes.query_rows)
+        device = jax.default_device.value
+
+        def run(first: int) -> np.ndarray:
+            count = min(full, n_rows - first)
+            with working_on(device):
+                height = power_of_two(max(count, tuning.SMALLEST_TILE))
+                return np.asarray(function(slice(first, first + count), height))[:count]
+
+        firsts = range(0, n_rows, full)
+        with thread_map(run, firsts, tuning.query_threads(len(firsts))) as parts:
+            for first, part in zip(firsts, parts, strict=True):
+                if first == 0:
+                    answers = np.empty((n_rows, *part.shape[1:]), dtype)
+                answers[first : first + full] = part
+        return answers
+
+    @functools.cached_property
+    def _for_dense(self) -> _answers.Single:
+        return jax.device_put(_answers.for_dense(self._params, self._scaling))
+
+    @functools.cached_property
+    def _for_sparse(self) -> tuple[_answers.Single, np.ndarray, np.ndarray]:
+        single, directions, error_per_value = _answers.for_sparse(self._params)
+        return jax.device_put(single), directions, error_per_value
+
+    @functools.cached_property
+    def _double(self) -> Params:
         centre = self._scaling.centre
-        if isinstance(rows, jax.Array):
-            return (rows.astype(jnp.float64) - centre).astype(jnp.float32)
-        centred = aligned_empty(rows.shape, np.float32)
-        with np.errstate(over="ignore", invalid="ignore"):  # such rows come out as doubtful
-            narrow = centre.astype(working_dtype(rows))
-            centre = narrow if np.array_equal(narrow, centre) else centre
-            return np.subtract(rows, centre, out=centred, casting="same_kind")
+        return jax.device_put(unfold(self._params, Scaling(centre, np.ones_like(centre))))
 
     @functools.cached_property
-    def _double(self) -> tuple[Params, np.ndarray]:
-        """The model for centred rows, and the centre."""
-        centre = self._scaling.centre
-        return jax.device_put((unfold(self._params, Scaling(centre, np.ones_like(centre))), centre))
-
-    @functools.cached_property
-    def _single(self) -> _Single:
-        scaled = unfold(self._params, self._scaling)
-        w = np.abs(scaled.w).reshape(len(scaled.w), -1)
-        rounding = tuning.ROUNDING_ALLOWANCE * np.finfo(np.float32).eps
-        single = _Single(
-            dataclasses.replace(scaled, V=self._params.V),
-            self._scaling.factor,
-            error=rounding * np.max(np.abs(scaled.b) + (1 + np.abs(scaled.c)) @ w),
-            error_per_norm=rounding * np.max(np.linalg.norm(scaled.V, axis=1) @ w),
-        )
-        with np.errstate(over="ignore"):
-            return jax.device_put(jax.tree.map(lambda leaf: np.asarray(leaf, np.float32), single))
-
-    @functools.cached_property
-    def _for_sparse(self) -> tuple[np.ndarray, Params]:
+    def _sparse_double(self) -> tuple[np.ndarray, Params]:
         """Vᵀ as SciPy reads it, and the other parameters on the device."""
         rest = dataclasses.replace(self._params, V=None)
         return np.ascontiguousarray(self._params.V.T), jax.device_put(rest)
+
+
+def _is_thin(X: Rows) -> bool:
+    return is_thin(X, tuning.CELLS_PER_VALUE)
 
 
 def _require_finite(X: Rows) -> None:
@@ -142,32 +147,3 @@ def _require_finite(X: Rows) -> None:
     xp = jnp if isinstance(values, jax.Array) else np
     if not xp.isfinite(values).all():
         raise ValueError(f"X contains {'NaN' if xp.isnan(values).any() else 'infinity'}.")
-
-
-def _answer(kind: str, params: Params, projected: Array) -> tuple[Array, Array]:
-    T = network.hidden(params, projected)[1]
-    F = network.scores(params, T)
-    return _ANSWERS[kind](T, F), F
-
-
-@functools.partial(jax.jit, static_argnames="kind")
-def _from_projected(kind: str, params: Params, projected: Array) -> Array:
-    return _answer(kind, params, projected.T)[0]
-
-
-@functools.partial(jax.jit, static_argnames="kind")
-def _in_double(kind: str, params: Params, centre: Array, X: Array) -> Array:
-    return _answer(kind, params, row_products(params.V, X.astype(jnp.float64) - centre))[0]
-
-
-@functools.partial(jax.jit, static_argnames="kind")
-def _in_single(kind: str, single: _Single, X: Array) -> tuple[Array, Array]:
-    """The answers, and whether rounding may have changed each row's label or spoilt its scores."""
-    answers, F = _answer(kind, single.params, row_products(single.params.V, X))
-    norms = jnp.sqrt(jnp.sum((X * single.factor) ** 2, axis=1))
-    error = single.error + single.error_per_norm * norms
-    if len(F) == 1:
-        is_clear = jnp.abs(F[0]) > error
-    else:
-        is_clear = jnp.sum(F.max(axis=0) - F <= 2 * error, axis=0, dtype=jnp.int32) == 1
-    return answers, ~(is_clear & (error <= tuning.LARGEST_SCORE_ERROR))

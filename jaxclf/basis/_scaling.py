@@ -1,11 +1,12 @@
 """Standardise columns for training, and fold the scaling back into the parameters."""
 
 import dataclasses
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import numpy as np
+from scipy import sparse
 
+from jaxclf._threads import thread_map
 from jaxclf._tiling import dense
 from jaxclf._tuning import basis as tuning
 from jaxclf._types import Rows
@@ -60,28 +61,6 @@ def widened(scaling: Scaling, data: Data) -> Scaling:
     return Scaling(scaling.centre, np.minimum(scaling.factor, limit))
 
 
-def copy_scaled(data: Data, scaling: Scaling, rows: np.ndarray, target: np.ndarray) -> None:
-    """Write the scaled ``rows`` into ``target``, and zeros for -1."""
-    dtype = np.promote_types(working_dtype(data.X), target.dtype)
-    if scaling.factor.max() > np.finfo(dtype).max:  # float32 columns of subnormal numbers
-        dtype = np.dtype(np.float64)
-    centre, factor = (part.astype(dtype) for part in scaling)
-    height = max(tuning.HOST_TILE_VALUES // target.shape[1], 1)
-
-    def copy_tile(first: int) -> None:
-        chosen, out = rows[first : first + height], target[first : first + height]
-        tile = dense(data.X[np.where(chosen < 0, data.rows[0], chosen)]).astype(dtype, copy=False)
-        with np.errstate(over="call", call=_refuse_overflow):
-            tile -= centre
-            np.multiply(tile, factor, out=out, casting="same_kind")
-        out[chosen < 0] = 0
-
-    firsts = range(0, len(rows), height)
-    with ThreadPoolExecutor(tuning.HOST_THREADS) as pool:
-        # Starting threads would take longer than copying a small table.
-        list((pool.map if len(firsts) > tuning.HOST_THREADS else map)(copy_tile, firsts))
-
-
 def fold(params: Params, scaling: Scaling) -> Params:
     """The float64 parameters for raw rows, from those for scaled rows."""
     b, w, c = (np.array(leaf, np.float64) for leaf in (params.b, params.w, params.c))
@@ -95,47 +74,74 @@ def unfold(params: Params, scaling: Scaling) -> Params:
     return dataclasses.replace(params, c=params.c + params.V @ scaling.centre, V=V)
 
 
-def _refuse_overflow(*_: Any) -> None:
-    raise ValueError(
-        "X has a value too large for float32, even after any scaling. Clip its outliers, and "
-        "leave standardize on."
-    )
+def refusing_overflow() -> np.errstate:
+    """A scope for scaling rows, in which a value that float32 cannot hold is an error."""
+
+    def refuse(*_: Any) -> None:
+        raise ValueError(
+            "X has a value too large for float32, even after any scaling. Clip its outliers, and "
+            "leave standardize on."
+        )
+
+    return np.errstate(over="call", call=refuse)
 
 
 def _moments(X: Rows, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Each column's mean, its factor, and the number of rows that leave its usual value."""
     shares = weights / weights.sum()
     width = max(tuning.HOST_TILE_VALUES // len(shares), 1)
-    parts = []
-    for first in range(0, X.shape[1], width):
+    X = X.tocsc() if sparse.issparse(X) else X
+
+    def of_tile(first: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         columns = np.array(dense(X[:, first : first + width]).T, np.float64, order="C")
-        leading = np.sort(columns[:, : tuning.USUAL_VALUE_SAMPLE])
-        usual = leading[:, leading.shape[1] // 2]
-        # Measured from the usual value and in units of the widest departure, sums neither cancel
-        # nor overflow.
-        columns -= usual[:, None]
-        _ignore_outliers(columns)
-        widest = np.maximum(columns.max(axis=1), -columns.min(axis=1))
-        unit = _reciprocal(widest, _NOISE * np.abs(usual))
-        columns *= unit[:, None]
-        unusual = columns != 0
-        mean = columns @ shares
-        columns -= mean[:, None]
-        variance = np.square(columns, out=columns) @ shares
-        variance *= np.maximum(tuning.RAREST_SHARE * _reciprocal(unusual @ shares), 1)
-        factor = unit * _reciprocal(np.sqrt(variance))
-        parts.append((usual + mean * widest, factor, np.count_nonzero(unusual, axis=1)))
-    centre, factor, counts = map(np.concatenate, zip(*parts, strict=True))
+        return _moments_in_place(columns, shares)
+
+    firsts = range(0, X.shape[1], width)
+    with thread_map(of_tile, firsts, tuning.host_threads(len(firsts))) as parts:
+        centre, factor, counts = map(np.concatenate, zip(*parts, strict=True))
     return centre, factor, counts
 
 
-def _ignore_outliers(departures: np.ndarray) -> None:
-    """Zero the far departures, such as -999 for "missing", which would flatten their column."""
+def _moments_in_place(
+    columns: np.ndarray, shares: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    leading = np.sort(columns[:, : tuning.USUAL_VALUE_SAMPLE])
+    usual = leading[:, leading.shape[1] // 2]
+    # Measured from the usual value and in units of the widest departure, sums neither cancel nor
+    # overflow.
+    columns -= usual[:, None]
+    widest = _ignore_outliers(columns)
+    unit = _reciprocal(widest, _NOISE * np.abs(usual))
+    columns *= unit[:, None]
+    unusual = columns != 0
+    mean = _weighted_sums(columns, shares)
+    columns -= mean[:, None]
+    variance = _weighted_sums(np.square(columns, out=columns), shares)
+    variance *= np.maximum(tuning.RAREST_SHARE * _reciprocal(_weighted_sums(unusual, shares)), 1)
+    factor = unit * _reciprocal(np.sqrt(variance))
+    return usual + mean * widest, factor, np.count_nonzero(unusual, axis=1)
+
+
+def _weighted_sums(columns: np.ndarray, shares: np.ndarray) -> np.ndarray:
+    # Not by BLAS, whose own threads would spin against ours and then against XLA's.
+    return np.einsum("ij,j->i", columns, shares)
+
+
+def _ignore_outliers(departures: np.ndarray) -> np.ndarray:
+    """Zero the far departures, such as -999 for "missing", which would flatten their column.
+
+    Returns the widest that remains in each column.
+    """
     sizes = np.sort(np.abs(departures[:, : tuning.OUTLIER_SAMPLE]))
     counts = np.count_nonzero(sizes, axis=1)
     ordinary = sizes[np.arange(len(sizes)), -1 - (tuning.OUTLIER_SHARE * counts).astype(int)]
     limits = np.where(counts < tuning.FEWEST_UNUSUAL, np.inf, ordinary)
-    departures[np.abs(departures) / tuning.OUTLIER_DISTANCE > limits[:, None]] = 0
+    widest = np.maximum(departures.max(axis=1), -departures.min(axis=1))
+    for column in np.flatnonzero(widest / tuning.OUTLIER_DISTANCE > limits):
+        values = departures[column]
+        values[np.abs(values) / tuning.OUTLIER_DISTANCE > limits[column]] = 0
+        widest[column] = np.abs(values).max()
+    return widest
 
 
 def _by_magnitude(data: Data, columns: np.ndarray | slice, centre: np.ndarray) -> np.ndarray:

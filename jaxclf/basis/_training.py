@@ -14,12 +14,14 @@ from jaxclf._status import Status
 from jaxclf._tuning import basis as tuning
 from jaxclf.basis import _scaling
 from jaxclf.basis._data import Data, shuffled, stays_sparse
+from jaxclf.basis._dense_table import DenseTable
 from jaxclf.basis._epochs import Epochs
 from jaxclf.basis._params import Params, from_draws
 from jaxclf.basis._plan import Plan
 from jaxclf.basis._scaling import Scaling
+from jaxclf.basis._sparse_table import SparseTable
 from jaxclf.basis._stopping import Validation
-from jaxclf.basis._tables import DenseTable, SparseTable, Table
+from jaxclf.basis._table import Table
 
 
 class Model(NamedTuple):
@@ -67,9 +69,8 @@ def train(
         return DenseTable(data, scaling, batch_size, n_classes, dtype, mesh)
 
     table = tabulate(data, plan.batch_size)
-    epochs = Epochs(table, plan, params, data.total_weight, monitor)
-    if previous is not None and previous.optimizer_state and plan.keeps_moments:
-        epochs.resume(previous.optimizer_state)
+    moments = previous.optimizer_state if previous is not None and plan.keeps_moments else []
+    epochs = Epochs(table, plan, params, moments, monitor)
     # Choosing among starts takes every row.
     probed = table.n_batches if len(params.V) > 1 else min(table.n_batches, tuning.PROBED_BATCHES)
     first_costs = table.mean_cost(epochs.state.params, epochs.l2, probed)
@@ -93,7 +94,7 @@ def train(
         status = Status.DIVERGED
 
     def of_best(tree: Any) -> Any:
-        return jax.tree.map(lambda leaf: np.array(np.asarray(leaf)[best]), tree)
+        return jax.tree.map(lambda leaf: np.array(np.asarray(leaf)[best], order="C"), tree)
 
     kept_state = jax.tree.leaves(epochs.state.opt_state) if plan.keeps_moments else []
     with np.errstate(invalid="ignore"):

@@ -85,7 +85,8 @@ class Classifier(ClassifierMixin, BaseEstimator):
     def _check_training(self, X: Any, y: Any, **options: Any) -> tuple[Rows, np.ndarray]:
         """Validated rows, in their own real dtype and maybe sharing the caller's memory."""
         X, y = validate_data(self, to_host(X), to_host(y), **options)
-        check_classification_targets(y)
+        if options.get("reset", True):  # later labels are matched against the classes instead
+            check_classification_targets(y)
         return for_drivers(X), y
 
     def _check_queries(self, X: Any, **options: Any) -> Rows:

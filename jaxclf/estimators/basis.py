@@ -1,18 +1,17 @@
 """The hidden-layer basis as a scikit-learn classifier."""
 
 import dataclasses
+import functools
 import warnings
 from numbers import Integral, Real
 from typing import Any, Self
 
 import numpy as np
-from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils import check_random_state
 from sklearn.utils._param_validation import Interval, StrOptions
 from sklearn.utils.metaestimators import available_if
 
-from jaxclf._devices import working_on
 from jaxclf._monitor import Monitor
 from jaxclf._sharding import mesh_for
 from jaxclf._status import Status
@@ -20,20 +19,18 @@ from jaxclf._types import Rows
 from jaxclf.basis._activations import BUILT_IN
 from jaxclf.basis._data import Data, hold_out, weighted_rows
 from jaxclf.basis._descent import SOLVERS
-from jaxclf.basis._params import SCHEMES, Params
+from jaxclf.basis._params import SCHEMES
 from jaxclf.basis._plan import Plan, resolved, usual_epochs
-from jaxclf.basis._prediction import Predictor
-from jaxclf.basis._scaling import Scaling
 from jaxclf.basis._training import Model, Outcome, train
-from jaxclf.estimators._arrays import answers_in_kind, to_host
+from jaxclf.estimators._arrays import to_host
 from jaxclf.estimators._base import (
     CLASS_WEIGHT_CONSTRAINT,
-    Classifier,
     check_weights,
     class_multipliers,
     fitting,
     require_two_classes,
 )
+from jaxclf.estimators._network import Network
 
 _AUTO = StrOptions({"auto"})
 _COUNT = Interval(Integral, 1, None, closed="left")
@@ -41,7 +38,7 @@ _POSITIVE = Interval(Real, 0, None, closed="neither")
 _NOT_NEGATIVE = Interval(Real, 0, None, closed="left")
 
 
-class BasisClassifier(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Classifier):
+class BasisClassifier(Network):
     """One hidden layer of ``n_hidden`` units, trained by a hand-derived gradient.
 
     Columns are standardised inside, and settings left at "auto" follow the data's size, so raw
@@ -49,11 +46,10 @@ class BasisClassifier(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Classif
     docs/basis.md describes every parameter and attribute.
     """
 
-    params_: Params
     _rows_seen: int
     _optimizer_state: list[np.ndarray]
     _parameter_constraints = {
-        **Classifier._parameter_constraints,
+        **Network._parameter_constraints,
         "n_hidden": [_COUNT],
         "activation": [StrOptions(set(BUILT_IN)), tuple],
         "solver": [StrOptions({"auto", *SOLVERS})],
@@ -173,39 +169,6 @@ class BasisClassifier(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Classif
             data, None, self._generator(), goes_on, max_iter=1, weight_seen=self._weight_seen
         )
 
-    @answers_in_kind
-    def predict(self, X: Any) -> Any:
-        winners = self._answer("winners", X)
-        return self.classes_[winners]
-
-    @answers_in_kind
-    def decision_function(self, X: Any) -> Any:
-        """f(x): one value a row for two classes, positive for ``classes_[1]``; else one a class."""
-        return self._answer("decisions", X)
-
-    @answers_in_kind
-    def predict_proba(self, X: Any) -> Any:
-        return self._answer("probabilities", X)
-
-    @answers_in_kind
-    def predict_log_proba(self, X: Any) -> Any:
-        return self._answer("log_probabilities", X)
-
-    @answers_in_kind
-    def transform(self, X: Any) -> Any:
-        """The learned features a(c_m + x·v_m), a column for each unit."""
-        return self._answer("features", X)
-
-    def __sklearn_tags__(self) -> Any:
-        tags = super().__sklearn_tags__()
-        tags.input_tags.sparse = True
-        tags.transformer_tags.preserves_dtype = ["float64", "float32"]
-        return tags
-
-    @property
-    def _n_features_out(self) -> int:
-        return len(self.params_.c)
-
     def _begin(self, classes: np.ndarray) -> None:
         self.classes_ = classes
         self.loss_curve_: list[float] = []
@@ -232,9 +195,9 @@ class BasisClassifier(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Classif
         return weighted_rows(X, codes, check_weights(weights, X) * multipliers[codes])
 
     def _generator(self) -> np.random.Generator:
+        draw = _fixed_seed if isinstance(self.random_state, Integral) else _seed
         # Counting the epochs so far keeps a continued fit from repeating its shuffles.
-        seed = check_random_state(self.random_state).randint(2**31 - 1)
-        return np.random.default_rng([seed, len(self.loss_curve_)])
+        return np.random.default_rng([draw(self.random_state), len(self.loss_curve_)])
 
     def _train(
         self,
@@ -263,13 +226,13 @@ class BasisClassifier(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Classif
         self.solver_ = plan.solver
         return self
 
-    def _scaling(self) -> Scaling:
-        return Scaling(self._centre, self._factor)
 
-    def _answer(self, kind: str, X: Any) -> np.ndarray:
-        X = self._check_queries(X, accept_sparse="csr", ensure_all_finite=False)
-        with working_on(self.device):
-            return self._on_device(lambda: Predictor(self.params_, self._scaling())).answer(kind, X)
+def _seed(random_state: Any) -> int:
+    return check_random_state(random_state).randint(2**31 - 1)
+
+
+# Seeding a RandomState would be a tenth of a short partial_fit.
+_fixed_seed = functools.lru_cache(_seed)
 
 
 def _explain(outcome: Outcome, plan: Plan, n_rows: int) -> None:

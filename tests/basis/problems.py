@@ -1,6 +1,7 @@
 """Small problems. Tests share their shapes, because each new shape compiles."""
 
 import numpy as np
+from scipy import sparse
 
 from jaxclf import BasisClassifier, basis
 
@@ -29,6 +30,11 @@ def quadrants(n_rows=240, seed=0):
     """Two classes that no line separates."""
     X = np.random.default_rng(seed).uniform(-1, 1, (n_rows, 2))
     return X, (X[:, 0] * X[:, 1] > 0).astype(int)
+
+
+def documents():
+    """Rows that are wide and empty enough to stay sparse, in three classes."""
+    return sparse.random_array((240, 2000), density=0.01, format="csr", rng=0), np.arange(240) % 3
 
 
 def classifier(**options):

@@ -6,10 +6,12 @@ from scipy import sparse
 
 from jaxclf import _tuning
 from jaxclf._devices import working_on
+from jaxclf._tiling import aligned_empty
+from jaxclf.basis._chunks import chunk_of
 from jaxclf.basis._prediction import Predictor
 from jaxclf.basis._scaling import Scaling, fold
 from tests.basis import oracles
-from tests.basis.problems import classifier, clusters, quadrants, random_problem
+from tests.basis.problems import classifier, clusters, documents, quadrants, random_problem
 
 # Enough rows for the float32 path, in whole batches.
 MANY = 2**16
@@ -21,7 +23,7 @@ def fitted(request):
     return classifier().fit(X + 1e8, y), X + 1e8
 
 
-@pytest.mark.parametrize(("n_rows", "atol"), [(240, 1e-6), (MANY, 1e-4)])
+@pytest.mark.parametrize(("n_rows", "atol"), [(60, 1e-6), (MANY, 1e-4)])
 def test_answers_match_the_formula_despite_an_offset(fitted, n_rows, atol):
     model, X = fitted
     X = np.resize(X, (n_rows, 2))
@@ -33,16 +35,21 @@ def test_answers_match_the_formula_despite_an_offset(fitted, n_rows, atol):
     assert_allclose(model.transform(X), oracles.features(model.params_, X), atol=atol)
 
 
-@pytest.mark.parametrize("problem", [quadrants, clusters])
-def test_rows_a_hair_from_the_boundary_get_float64s_label(problem):
-    X, y = problem()
-    model = classifier().fit(X, y)
-    inside, outside = X[y == 0][:80], X[y == 1][:80]
+def astride_the_boundary(model, inside, outside):
+    """Rows on both sides of the first class's boundary, too close for float32 to tell apart."""
     for _ in range(36):
         middle = (inside + outside) / 2
         is_first = oracles.probabilities(model.params_, middle).argmax(axis=1)[:, None] == 0
         inside, outside = np.where(is_first, middle, inside), np.where(is_first, outside, middle)
-    queries = np.concatenate([inside, outside, np.resize(X, (MANY - 160, 2))])
+    return np.concatenate([inside, outside])
+
+
+@pytest.mark.parametrize("problem", [quadrants, clusters])
+def test_rows_a_hair_from_the_boundary_get_float64s_label(problem):
+    X, y = problem()
+    model = classifier().fit(X, y)
+    close = astride_the_boundary(model, X[y == 0][:80], X[y == 1][:80])
+    queries = np.concatenate([close, np.resize(X, (MANY - 160, 2))])
     expected = oracles.probabilities(model.params_, queries).argmax(axis=1)
     assert_array_equal(model.predict(queries), expected)
     assert [model.predict(queries[[i]])[0] for i in range(160)] == list(expected[:160])
@@ -67,6 +74,55 @@ def test_columns_at_the_ends_of_float32_lose_nothing(scale):
     queries = np.resize(scale * X, (MANY, 2))
     expected = oracles.decisions(model.params_, queries)
     assert_allclose(model.decision_function(queries), expected, atol=1e-4)
+
+
+def shifted(X, count):
+    """A copy that begins so many values past an aligned address."""
+    copy = aligned_empty((X.size + count,), X.dtype)[count:].reshape(X.shape)
+    copy[:] = X
+    return copy
+
+
+LAYOUTS = {
+    "aligned": lambda X: shifted(X, 0),
+    "unaligned": lambda X: shifted(X, 7),
+    "by column": np.asfortranarray,
+    "strided": lambda X: np.repeat(X[::-1], 2, axis=1)[::-1, ::2],
+    "sparse": sparse.csr_array,
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_every_row_gets_its_own_answer_however_it_is_stored(layout):
+    model = classifier().fit(*quadrants())
+    X = quadrants(MANY - 99, seed=1)[0]
+    expected = oracles.decisions(model.params_, X)
+    assert_allclose(model.decision_function(LAYOUTS[layout](X)), expected, atol=1e-4)
+
+
+def test_inner_chunks_are_not_copied():
+    X = shifted(np.ones((1000, 3), np.float32), 7)
+    values = chunk_of(X, 256, 256, 64).values
+    assert np.shares_memory(values, X)
+    assert (
+        jax.device_put(values, jax.devices("cpu")[0]).unsafe_buffer_pointer() == values.ctypes.data
+    )
+
+
+def test_many_sparse_rows_get_float64s_labels_and_are_checked():
+    X, y = documents()
+    model = classifier(max_iter=30, tol=0).fit(X, y)
+    labels = model.predict(X)
+    close = astride_the_boundary(model, *(X[labels == label][:20].toarray() for label in (0, 1)))
+    rows = np.concatenate([close, X[:199].toarray(), 1e60 * X[[0]].toarray()])
+    repeats = np.arange(2**14 - 99) % len(rows)
+    queries = sparse.csr_array(rows)[repeats]
+    expected = oracles.probabilities(model.params_, rows)[repeats]
+    assert_array_equal(model.predict(queries), expected.argmax(axis=1))
+    assert_allclose(model.predict_proba(queries), expected, atol=1e-5)
+    queries.data[queries.indptr[100]] = np.nan
+    with pytest.raises(ValueError, match="NaN"):
+        model.predict(queries)
 
 
 @pytest.mark.parametrize("platform", ["cpu", "gpu"])

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
+from sklearn.base import clone
 from sklearn.datasets import load_digits
 from sklearn.exceptions import ConvergenceWarning, NotFittedError
 from sklearn.metrics import log_loss
@@ -14,8 +15,9 @@ from sklearn.preprocessing import StandardScaler
 
 from jaxclf import BasisClassifier, _tuning, basis
 from jaxclf._monitor import Monitor
+from jaxclf.basis import _network
 from tests.basis import oracles
-from tests.basis.problems import classifier, clusters, quadrants
+from tests.basis.problems import classifier, clusters, documents, quadrants
 
 # A step too small to move anything, so that each epoch's loss is that of the fitted parameters.
 STILL = {"learning_rate": 1e-30, "tol": 0}
@@ -51,9 +53,12 @@ def test_defaults_learn_a_checkerboard():
     assert BasisClassifier(random_state=0).fit(X[::2], y[::2]).score(X[1::2], y[1::2]) > 0.9
 
 
-def test_few_units_get_lbfgs_which_ends_at_a_minimum():
+def test_few_units_get_lbfgs_which_ends_at_a_minimum(monkeypatch):
     X, y = clusters(90, deviation=1.5)
-    model = classifier(n_hidden=8, l2=1.0, standardize=False, tol=1e-7, max_iter=2000).fit(X, y)
+    model = classifier(n_hidden=8, l2=1.0, standardize=False, tol=0, max_iter=1).fit(X, y)
+    with monkeypatch.context() as patch:
+        patch.delattr(_network, "backpropagate")  # later steps must not trace again
+        model.set_params(tol=1e-7, max_iter=2000).fit(X, y)
     assert model.solver_ == "lbfgs"
     assert model.n_iter_ < 2000
     assert np.abs(basis.flatten(basis.gradient(model.params_, X, y, l2=1.0))).max() < 0.02
@@ -106,8 +111,8 @@ def test_class_weights_are_sample_weights():
 
 
 def test_whole_weights_act_as_repeats_under_the_default_penalty():
-    X, y = clusters(90, deviation=1.5)
-    repeats = np.arange(90) % 2 + 1
+    X, y = clusters(130, deviation=1.5)
+    repeats = np.arange(130) % 2 + 1
     weighted = classifier(batch_size=200).fit(X, y, repeats)
     repeated = classifier(batch_size=200).fit(X.repeat(repeats, axis=0), y.repeat(repeats))
     assert_allclose(weighted.predict_proba(X), repeated.predict_proba(X), atol=1e-3)
@@ -140,9 +145,10 @@ def test_early_stopping_keeps_the_best_parameters(n_init):
 
 def test_the_split_leaves_a_lone_row_to_train_on():
     X, y = clusters()
-    X[0], y[0] = (9, 9), 3
+    y = np.minimum(y, 1)
+    X[0], y[0] = (9, 9), 2
     model = classifier(early_stopping=True, validation_fraction=0.4, l2=0).fit(X, y)
-    assert model.predict(X[:1]) == 3
+    assert model.predict(X[:1]) == 2
 
 
 def test_several_starts_escape_poor_minima():
@@ -270,11 +276,8 @@ def test_narrow_sparse_rows_give_the_dense_model():
     assert_array_equal(model.predict_proba(sparse.csr_array(X)), model.predict_proba(X))
 
 
-@pytest.mark.parametrize("largest_transposed", [0, 2**20])
-def test_wide_sparse_rows_take_the_dense_steps(monkeypatch, largest_transposed):
-    monkeypatch.setattr("jaxclf._tuning.basis.LARGEST_TRANSPOSED", largest_transposed)
-    X = sparse.random_array((240, 2000), density=0.01, format="csr", rng=0)
-    y = np.arange(240) % 3
+def test_wide_sparse_rows_take_the_dense_steps():
+    X, y = documents()
     options = {"standardize": False, "learning_rate": 0.01, "l2": 0.1, "max_iter": 9, "tol": 0}
     expected = classifier(**options).fit(X.toarray(), y)
     exact = oracles.probabilities(expected.params_, X.toarray())
@@ -287,13 +290,35 @@ def test_wide_sparse_rows_take_the_dense_steps(monkeypatch, largest_transposed):
 
 
 def test_wide_sparse_rows_can_continue_a_centred_model():
-    X = sparse.random_array((240, 2000), density=0.01, format="csr", rng=0)
-    y = np.arange(240) % 3
+    X, y = documents()
     options = {"learning_rate": 0.001, "l2": 0.1, "max_iter": 3, "tol": 0, "warm_start": True}
     first, second = (
         classifier(**options).fit(X.toarray(), y).fit(rows, y) for rows in (X, X.toarray())
     )
     assert_allclose(first.loss_curve_, second.loss_curve_, rtol=1e-4)
+
+
+def test_wide_sparse_rows_keep_the_best_start_and_adams_state():
+    X, y = documents()
+    options = {"standardize": False, "learning_rate": 0.01, "l2": 0.1, "max_iter": 3, "tol": 0}
+    first, second = (
+        classifier(warm_start=True, n_init=2, **options)
+        .fit(rows, y, X_val=X[:200], y_val=y[:200])
+        .fit(X, y)
+        for rows in (X, X.toarray())
+    )
+    assert_allclose(first.validation_loss_curve_, second.validation_loss_curve_, rtol=1e-4)
+    assert_allclose(first.loss_curve_, second.loss_curve_, rtol=1e-4)
+
+
+def test_a_sparse_row_beyond_float32_matters_only_if_it_has_weight():
+    X, y = documents()
+    X.data[-1] = 1e60
+    model = classifier(standardize=False, learning_rate=0.01, l2=0.1, max_iter=3, tol=0)
+    with pytest.raises(ValueError, match="too large for float32"):
+        model.fit(X, y)
+    model.fit(X, y, sample_weight=np.arange(len(y)) < len(y) - 1)
+    assert_same_model(model, clone(model).fit(X[:-1], y[:-1]))
 
 
 def test_a_width_that_could_not_be_dense_trains_by_default():

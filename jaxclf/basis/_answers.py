@@ -1,0 +1,125 @@
+"""The compiled part of prediction: each kind of answer, in float64 or in checked float32."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxclf._products import matmul, row_products
+from jaxclf._tuning import basis as tuning
+from jaxclf._types import Numeric
+from jaxclf.basis import _network as network
+from jaxclf.basis._chunks import Chunk, map_chunk
+from jaxclf.basis._params import Params
+from jaxclf.basis._scaling import Scaling, unfold
+
+# From the hidden values and the scores to each kind of answer.
+_KINDS: dict[str, Callable[[Array, Array], Array]] = {
+    "features": lambda T, F: T.T,
+    "decisions": lambda T, F: network.decisions(F),
+    "winners": lambda T, F: network.winners(F),
+    "probabilities": lambda T, F: network.probabilities(F),
+    "log_probabilities": lambda T, F: network.log_probabilities(F),
+}
+_ROUNDING = tuning.ROUNDING_ALLOWANCE * np.finfo(np.float32).eps
+
+
+class Single(NamedTuple):
+    """The model in float32. A row's scores are within ``error`` of float64's, plus its own share.
+
+    That is ``error_per_norm × ‖x × factor‖`` for a centred dense row x.
+    """
+
+    params: Params
+    error: Numeric
+    factor: Numeric = None
+    error_per_norm: Numeric = None
+
+
+def suits_single(params: Params, scaling: Scaling) -> bool:
+    """Whether the error estimates hold: they need slopes of at most 1, and no underflow."""
+    is_tame = np.abs(np.frexp(scaling.factor)[1]).max() < np.finfo(np.float32).maxexp // 2
+    return is_tame and isinstance(params.activation, str)
+
+
+def for_dense(params: Params, scaling: Scaling) -> Single:
+    """What `in_single` takes, from the model for raw rows."""
+    scaled = unfold(params, scaling)
+    per_norm = _ROUNDING * np.max(np.linalg.norm(scaled.V, axis=1) @ _output_sizes(params))
+    centred = dataclasses.replace(scaled, V=params.V)
+    return _narrowed(Single(centred, _fixed_error(scaled), scaling.factor, per_norm))
+
+
+def for_sparse(params: Params) -> tuple[Single, np.ndarray, np.ndarray]:
+    """What `from_single` takes, Vᵀ, and the error in the scores for each unit of each feature."""
+    per_value = _ROUNDING * _output_sizes(params).max(axis=1) @ np.abs(params.V)
+    single = Single(dataclasses.replace(params, V=None), _fixed_error(params))
+    return _narrowed((single, params.V.T, per_value))
+
+
+@functools.partial(jax.jit, static_argnames="kind")
+def in_single(kind: str, single: Single, centre: Array, chunk: Chunk) -> tuple[Array, Array]:
+    """The answers, and whether rounding may have changed each row's label or spoilt its scores."""
+    project: Callable[[Array, Array], Array]
+    row_axis, project = (1, matmul) if chunk.by_column else (0, row_products)
+    centre, factor = (jnp.expand_dims(vector, row_axis) for vector in (centre, single.factor))
+
+    def on_tile(raw: Array) -> tuple[Array, Array]:
+        # Centred before rounding, which would lose a small spread at a large offset.
+        X = (raw.astype(jnp.float64) - centre).astype(jnp.float32)
+        answers, F = _answer(kind, single.params, project(single.params.V, X))
+        norms = jnp.sqrt(jnp.sum((X * factor) ** 2, axis=1 - row_axis))
+        return answers, _in_doubt(F, single.error + single.error_per_norm * norms)
+
+    return map_chunk(on_tile, chunk)
+
+
+@functools.partial(jax.jit, static_argnames="kind")
+def from_single(kind: str, single: Single, projected: Array, errors: Array) -> tuple[Array, Array]:
+    """The same from ``projected`` = X Vᵀ, and each row's own share of the error."""
+    answers, F = _answer(kind, single.params, projected.T)
+    return answers, _in_doubt(F, single.error + errors)
+
+
+@functools.partial(jax.jit, static_argnames="kind")
+def in_double(kind: str, params: Params, centre: Array, X: Array) -> Array:
+    """The answers of ``params``, which are for centred rows."""
+    return _answer(kind, params, row_products(params.V, X - centre))[0]
+
+
+@functools.partial(jax.jit, static_argnames="kind")
+def from_double(kind: str, params: Params, projected: Array) -> Array:
+    """The same from ``projected`` = X Vᵀ."""
+    return _answer(kind, params, projected.T)[0]
+
+
+def _answer(kind: str, params: Params, projected: Array) -> tuple[Array, Array]:
+    T = network.hidden(params, projected)[1]
+    F = network.scores(params, T)
+    return _KINDS[kind](T, F), F
+
+
+def _in_doubt(F: Array, error: Array) -> Array:
+    if len(F) == 1:
+        is_clear = jnp.abs(F[0]) > error
+    else:
+        is_clear = jnp.sum(F.max(axis=0) - F <= 2 * error, axis=0, dtype=jnp.int32) == 1
+    return ~(is_clear & (error <= tuning.LARGEST_SCORE_ERROR))
+
+
+def _fixed_error(params: Params) -> float:
+    return _ROUNDING * np.max(np.abs(params.b) + (1 + np.abs(params.c)) @ _output_sizes(params))
+
+
+def _output_sizes(params: Params) -> np.ndarray:
+    return np.abs(params.w).reshape(len(params.w), -1)
+
+
+def _narrowed(tree: Any) -> Any:
+    with np.errstate(over="ignore"):  # an infinite parameter or error leaves its rows in doubt
+        return jax.tree.map(lambda leaf: np.asarray(leaf, np.float32, order="C"), tree)

@@ -1,0 +1,109 @@
+"""A table that lives on the device, or in equal shares on several, and trains in compiled loops."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.sharding import Mesh
+
+from jaxclf._sharding import place_rows
+from jaxclf._threads import thread_map
+from jaxclf._tiling import aligned_empty, dense, pad_rows
+from jaxclf._tuning import basis as tuning
+from jaxclf.basis import _network as network
+from jaxclf.basis._batches import Batches, cost_and_gradient, total_loss
+from jaxclf.basis._data import Data, working_dtype
+from jaxclf.basis._descent import SOLVERS, State, searches_lines, step
+from jaxclf.basis._params import Params
+from jaxclf.basis._scaling import Scaling, refusing_overflow
+from jaxclf.basis._table import Table, for_each_start
+
+
+class DenseTable(Table):
+    def __init__(
+        self,
+        data: Data,
+        scaling: Scaling,
+        batch_size: int,
+        n_classes: int,
+        dtype: Any,
+        mesh: Mesh | None,
+    ):
+        super().__init__(data, batch_size, n_classes, dtype, 1 if mesh is None else mesh.size)
+        X = aligned_empty((*self._rows.shape, data.X.shape[1]), self.dtype)
+        X[:, self.n_batches :] = 0
+        for rows, target in zip(self._rows, X, strict=True):
+            used = slice(self.n_batches)
+            _copy_scaled(data, scaling, rows[used].ravel(), target[used].reshape(-1, X.shape[-1]))
+        self._batches = place_rows(Batches(X, self._y, self._weights), mesh)
+
+    def advance(
+        self, solver: str, state: State, order: np.ndarray, step_sizes: np.ndarray, l2: float
+    ) -> tuple[State, np.ndarray]:
+        count = len(order)
+        order = pad_rows(order.astype(np.int32), tuning.MOST_STEPS_A_CALL)
+        step_sizes = pad_rows(step_sizes.astype(self.dtype), tuning.MOST_STEPS_A_CALL)
+        state, costs = _advance(
+            solver, state, self._batches, order, step_sizes, np.int32(count), self.dtype.type(l2)
+        )
+        return state, np.asarray(costs).T[:count]
+
+    def mean_cost(self, params: Params, l2: float, n_batches: int) -> np.ndarray:
+        costs = _mean_cost(params, self._batches, np.int32(n_batches), self.dtype.type(l2))
+        return np.asarray(costs)
+
+
+def _copy_scaled(data: Data, scaling: Scaling, rows: np.ndarray, target: np.ndarray) -> None:
+    """Write the scaled ``rows`` into ``target``, and zeros for -1."""
+    dtype = np.promote_types(working_dtype(data.X), target.dtype)
+    if scaling.factor.max() > np.finfo(dtype).max:  # float32 columns of subnormal numbers
+        dtype = np.dtype(np.float64)
+    centre, factor = (part.astype(dtype) for part in scaling)
+    height = max(tuning.HOST_TILE_VALUES // target.shape[1], 1)
+
+    def copy_tile(first: int) -> None:
+        chosen, out = rows[first : first + height], target[first : first + height]
+        tile = dense(data.X[np.where(chosen < 0, data.rows[0], chosen)]).astype(dtype, copy=False)
+        with refusing_overflow():
+            tile -= centre
+            np.multiply(tile, factor, out=out, casting="same_kind")
+        out[chosen < 0] = 0
+
+    firsts = range(0, len(rows), height)
+    with thread_map(copy_tile, firsts, tuning.host_threads(len(firsts))) as copied:
+        list(copied)
+
+
+@functools.partial(jax.jit, static_argnames="solver")
+def _advance(
+    solver: str,
+    state: State,
+    batches: Batches,
+    order: Array,
+    step_sizes: Array,
+    count: Array,
+    l2: Array,
+) -> tuple[State, Array]:
+    def one_step(i: Array, carry: tuple[State, Array]) -> tuple[State, Array]:
+        state, costs = carry
+        objective = functools.partial(cost_and_gradient, batches=batches, index=order[i], l2=l2)
+        reuse = searches_lines(state.opt_state)
+        state, value = step(SOLVERS[solver], state, objective, step_sizes[i], reuse)
+        return state, lax.dynamic_update_index_in_dim(costs, value, i, 0)
+
+    def descend(state: State) -> tuple[State, Array]:
+        return lax.fori_loop(jnp.int32(0), count, one_step, (state, jnp.zeros_like(step_sizes)))
+
+    return for_each_start(descend, state)
+
+
+@jax.jit
+def _mean_cost(params: Params, batches: Batches, count: Array, l2: Array) -> Array:
+    def add_batch(index: Array, total: Array) -> Array:
+        return total + jax.vmap(total_loss, (0, None, None))(params, batches, index)
+
+    total = lax.fori_loop(jnp.int32(0), count, add_batch, jnp.zeros(len(params.V), l2.dtype))
+    return total / count.astype(l2.dtype) + jax.vmap(network.penalty, (0, None))(params, l2)
