@@ -25,9 +25,9 @@ SEARCHES = {
 
 @pytest.mark.parametrize("name", SEARCHES)
 def test_a_grid_search_of_100_fits_compiles_a_handful_of_programs(name, compiled):
-    jax.clear_caches()
+    X, y = load_digits(n_class=3, return_X_y=True)
     search = GridSearchCV(*SEARCHES[name], cv=5, error_score="raise")
-    search.fit(*load_digits(return_X_y=True))
+    search.fit(X[:, 3:], y)  # a width that no other test has compiled
     assert len(search.cv_results_["params"]) == 20
     assert 1 <= len(compiled) <= 12, compiled
 

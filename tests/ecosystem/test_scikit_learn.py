@@ -24,11 +24,12 @@ def test_pipeline_equals_scaling_by_hand(make, blobs, scores):
 
 
 def test_grid_search_gives_the_same_scores_in_worker_processes(make, blobs):
-    grid = {"class_weight": [None, {0: 1e-3, 1: 1, 2: 1}]}
+    # One task, since every process that gets one traces the model anew.
+    grid = {"class_weight": [{0: 2, 1: 1, 2: 1}]}
+    options = {"cv": [(np.arange(30), np.arange(30, 60))], "error_score": "raise"}
     estimator = make(device=jax.devices()[0])
     serial, parallel = (
-        GridSearchCV(estimator, grid, cv=2, n_jobs=n_jobs, error_score="raise").fit(*blobs)
-        for n_jobs in (1, 2)
+        GridSearchCV(estimator, grid, n_jobs=n_jobs, **options).fit(*blobs) for n_jobs in (1, 2)
     )
     assert_array_equal(*(search.cv_results_["mean_test_score"] for search in (serial, parallel)))
     assert serial.best_score_ > 0.85
