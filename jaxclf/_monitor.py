@@ -13,7 +13,7 @@ _REDRAW_SECONDS = 0.1
 
 
 class Monitor:
-    """Paces one fit. Use it as a context manager, so that the progress bar's line is ended."""
+    """Paces one fit, as a context manager. Leaving ends the bar, and the chunks of any thread."""
 
     def __init__(self, label: str = "", *, verbose: bool = False, max_time: float | None = None):
         self._label = label
@@ -26,16 +26,13 @@ class Monitor:
         return self
 
     def __exit__(self, *exception: object) -> None:
+        self._deadline = -math.inf
         if self._line:
             print(self._line, file=sys.stderr, flush=True)
 
     @property
     def out_of_time(self) -> bool:
         return time.monotonic() >= self._deadline
-
-    def cancel(self) -> None:
-        """End the chunks of every thread."""
-        self._deadline = -math.inf
 
     def chunks(self, first: int = 1) -> Iterator[int]:
         """Yield how many steps to run next, at least once and then until time is up.

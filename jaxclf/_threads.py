@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
+import jax
+
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
@@ -16,13 +18,19 @@ def thread_map(
     """The results in order, from so many threads; with 0, from the caller's own.
 
     Leaving early, as on Ctrl-C, drops the items not yet begun and does not wait for the others.
-    Threads inherit neither JAX's settings nor NumPy's error state.
+    The threads take JAX's default device and float width from the caller.
     """
     if not threads:
         yield map(function, items)
         return
+    device, x64 = jax.default_device.value, jax.enable_x64.value
+
+    def in_callers_scope(item: Item) -> Result:
+        with jax.default_device(device), jax.enable_x64(x64):
+            return function(item)
+
     pool = ThreadPoolExecutor(threads)
     try:
-        yield pool.map(function, items)
+        yield pool.map(in_callers_scope, items)
     finally:
         pool.shutdown(wait=False, cancel_futures=True)

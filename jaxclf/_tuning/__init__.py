@@ -29,7 +29,7 @@ def free_bytes() -> int:
 
 def platform() -> str:
     """The platform that sizes are chosen for: that of JAX's current default device."""
-    device = jax.config.jax_default_device  # type: ignore[attr-defined]
+    device = jax.default_device.value
     if device is None:
         return jax.default_backend()
     return device if isinstance(device, str) else device.platform

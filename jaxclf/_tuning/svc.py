@@ -19,16 +19,25 @@ EXACT_FACES = 4
 # --- Working sets ---
 # Up to this many rows, the cost of a call matters more than the cost of kernel values.
 SMALL_PROBLEM = 4096
+# Above this many rows, a CPU gains from solving a shortlist of them first.
+SHORTLIST_FROM = 6144
 # From this many rows, one working set may take a good part of a second.
 LARGE_PROBLEM = 50_000
 # A traced fit cannot change its plan, and takes a problem of up to this many rows to be easy.
 PRESUMED_EASY = 1024
 # From this many features, a CPU reads a stored kernel value faster than it computes one.
 WIDE = 200
+# Gradient steps that a small problem takes in small blocks, however many rows are free.
+EASY_STEPS = 2000
+# With no more free rows than this, it keeps to small blocks after that too.
+FEW_FREE_ROWS = 48
 # Working sets in the first call for an easy problem, before any has been timed.
 FIRST_EASY_SETS = 16
 # Blocks solved within one shortlist, by bytes in a float. It bounds the wait for Ctrl-C.
 BLOCKS_PER_SHORTLIST = {4: 48, 8: 12}
+
+# Kernels that a search solves at once: the second fills the cores that the first leaves idle.
+KERNELS_AT_ONCE = 2
 
 # Free rows factorised to precondition the derivative of a fit; it costs their cube.
 PRECONDITIONER_BLOCK = 2048
@@ -50,6 +59,8 @@ CENTRE_SAMPLE = 100
 DIRECT_DIFFERENCE_NORM = 1e6
 # Below this many multiplications, a prediction saves less in float32 than the compilation costs.
 FLOAT32_PREDICTION_WORK = 4e8
+# Queries that float32 left in doubt are done again so many at a time: one shape, one compilation.
+DOUBTFUL_BATCH = 128
 
 # --- Data ---
 # Problems on more than this share of the rows mask the others, and do not copy their own.
@@ -63,13 +74,19 @@ DENSE_CELLS_PER_VALUE = 32
 PRODUCT_WORK = 3e10
 # A kernel value's exponential costs about as much as this many features.
 FEATURES_PER_EXPONENTIAL = 100
+# Up to this many rows, a problem whose kernel only the host has is sent to the device whole.
+HOST_PROBLEM_SENT_WHOLE = 2048
+# Rows that the size of a caller's kernel values is estimated from.
+SCALE_SAMPLE = 64
+# Values copied at once out of a matrix in host memory: few enough to stay in cache.
+MATRIX_TILE = 2**17
 # Kernel values that the host computes at once.
 HOST_TILE = 2**21
 
 
 def block_aim(violation: Any, size: int) -> Any:
     """The violation that a block is solved to; the next block would undo more."""
-    return (0.15 if size <= 128 else 0.3) * violation
+    return (0.05 if size <= 64 else 0.15 if size <= 128 else 0.3) * violation
 
 
 def shortlist_aim(violation: Any, size: int) -> Any:
@@ -77,9 +94,10 @@ def shortlist_aim(violation: Any, size: int) -> Any:
     return 0.05 * violation * violation.clip(max=1)
 
 
-def easy_steps(n_rows: int) -> int:
-    """Gradient steps for which a problem counts as easy; 0 if its plan is the same anyway."""
-    return 2_000 if plan(n_rows, 1) != plan(n_rows, 1, easy=False) else 0
+def is_easy(steps: np.ndarray, n_free: np.ndarray, n_rows: int) -> bool:
+    """Whether small blocks still suit these problems. Large ones are another compilation."""
+    outgrown = (steps >= EASY_STEPS) & (n_free > FEW_FREE_ROWS)
+    return plan(n_rows, 1) != plan(n_rows, 1, easy=False) and not outgrown.any()
 
 
 def float32_steps(n_rows: Any) -> Any:
@@ -103,8 +121,8 @@ class Plan(NamedTuple):
     """Gradient steps between stopping tests."""
     tile: tuple[int, int]
     """Rows and columns of kernel values that exist at once."""
-    lockstep: bool
-    """Whether a batch of problems runs side by side, not one after another."""
+    lockstep: int
+    """Problems of a batch that run side by side; the others wait their turn."""
 
 
 def _on_cpu() -> bool:
@@ -118,21 +136,28 @@ def plan(
     *,
     shrinking: bool = True,
     easy: bool = True,
+    batched: bool = False,
 ) -> Plan:
     """The sizes for one two-class problem. Small blocks suit an ``easy`` one: few rows are free."""
     small = n_rows <= SMALL_PROBLEM
     if _on_cpu():
-        # A 512-row float32 block about fills a core's second-level cache.
-        block = min(n_rows, 128 if easy and small else 512)
         shortlist = 2048 if n_rows < 12_000 else 4096 if n_rows < 150_000 else 16_384
-        tile = (2048, 128 if small else 256)
-        check_every = 4 if block <= 128 else 8
+        shrinking = shrinking and n_rows > SHORTLIST_FROM
+        if easy and small:
+            block = 64 if batched and 96 < n_rows <= 512 else 128
+        else:
+            # A 512-row float32 block about fills a core's second-level cache.
+            block = 384 if 512 < n_rows <= SHORTLIST_FROM else 512
+        tile, check_every = (2048, 128 if small else 256), 4 if min(n_rows, block) <= 128 else 8
+        # A step on so few rows is nearly all overhead, which problems in lockstep share.
+        lockstep = 8 if batched and n_rows <= 96 else 1
     else:
-        block, shortlist = min(n_rows, 2048), 16_384
-        tile, check_every = (65_536, 2048), 32
-    sizes = (shortlist, block) if shrinking and n_rows > 1.5 * shortlist else (block,)
-    store = len(sizes) > 1 and worth_storing(shortlist, n_features, cache_bytes)
-    return Plan(sizes, store, check_every, tile, lockstep=not _on_cpu())
+        block, shortlist = 2048, 16_384
+        shrinking = shrinking and n_rows > 1.5 * shortlist
+        tile, check_every, lockstep = (65_536, 2048), 32, 2**20
+    sizes = (shortlist, block) if shrinking else (min(n_rows, block),)
+    store = shrinking and worth_storing(shortlist, n_features, cache_bytes)
+    return Plan(sizes, store, check_every, tile, lockstep)
 
 
 def stepped_plan(n_rows: int, n_free: int, easy: bool) -> Plan:
@@ -167,9 +192,12 @@ def worth_storing(n_rows: int, n_features: int, cache_bytes: float) -> bool:
     return 8 * n_rows**2 <= max(cache_bytes, _tuning.free_bytes() / 4)
 
 
-def product_tile(n_rows: int) -> int:
+def product_tile(n_rows: int, n_features: int) -> int:
     """The side of the square tiles that gradients are recomputed in."""
-    return min(n_rows, (64 if n_rows <= SMALL_PROBLEM else 512) if _on_cpu() else 2048)
+    if not _on_cpu():
+        return min(n_rows, 2048)
+    # Each tile copies its rows, which for wide ones only a large product repays.
+    return min(n_rows, 512 if n_rows > SMALL_PROBLEM else 256 if n_features >= 1000 else 64)
 
 
 def host_products(n_rows: int, n_features: int) -> bool:
@@ -182,9 +210,13 @@ def host_prediction(work: float) -> bool:
     return _on_cpu() and work < 3e6
 
 
-def padded_rows(n_rows: int) -> int:
+def padded_rows(n_rows: int, n_problems: int = 1) -> int:
     """The bucket for a problem: every padding row costs kernel values at every step."""
-    return round_up(n_rows, 256) if 512 < n_rows <= 2048 else bucket(n_rows, smallest=64)
+    if n_problems >= 256 and n_rows <= 512:
+        return round_up(n_rows + (n_rows == 0), 16 if n_rows <= 128 else 32)
+    if 512 < n_rows <= 2048:
+        return round_up(n_rows, 256)
+    return bucket(n_rows, smallest=64)
 
 
 def workers(n_rows: int) -> int:
@@ -214,9 +246,10 @@ def vector_tile(n_vectors: int, n_classes: int) -> int:
     return 64 if n_classes <= 64 else 8
 
 
-def padded_tiles(n_tiles: int, tile: int) -> int:
+def padded_tiles(n_tiles: int, tile: int, width: int) -> int:
     """The bucket for tiles of support vectors: coarse, so that a grid of models shares its code."""
-    return max(round_up(n_tiles, max(power_of_two(n_tiles) // 4, 1)), 2048 // tile)
+    cheap = min(4608, power_of_two(2**17 // width)) // tile
+    return max(round_up(n_tiles, max(power_of_two(n_tiles) // 4, 1)), cheap)
 
 
 def share_a_shape(lengths: np.ndarray) -> int:

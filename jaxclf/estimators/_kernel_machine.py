@@ -13,11 +13,9 @@ from jaxclf._sharding import mesh_for
 from jaxclf._tiling import dense
 from jaxclf._types import Rows
 from jaxclf.estimators._arrays import answers_in_kind
-from jaxclf.estimators._base import (
-    Classifier,
-)
+from jaxclf.estimators._base import Classifier
 from jaxclf.svc._host_kernels import AnyKernel
-from jaxclf.svc._one_vs_one import Machine, normals
+from jaxclf.svc._machine import Machine, normals
 from jaxclf.svc._predictor import Predictor, class_scores, pair_values
 
 

@@ -10,11 +10,13 @@ from sklearn.utils._param_validation import Interval, StrOptions
 
 from jaxclf import kernels
 from jaxclf._monitor import Monitor
+from jaxclf._sharding import mesh_for
 from jaxclf._status import Status
 from jaxclf._types import Rows
 from jaxclf.estimators._base import (
     CLASS_WEIGHT_CONSTRAINT,
     Classifier,
+    DeviceCache,
     check_weights,
     class_multipliers,
     fitting,
@@ -22,8 +24,9 @@ from jaxclf.estimators._base import (
 )
 from jaxclf.estimators._kernel_machine import KernelMachine
 from jaxclf.svc._gamma import scale_gamma
-from jaxclf.svc._one_vs_one import Fit, Trainer, spread
-from jaxclf.svc._rounds import Stopping
+from jaxclf.svc._machine import Machine, spread
+from jaxclf.svc._one_vs_one import Fits, Settings
+from jaxclf.svc._rounds import Outcome, Stopping
 from jaxclf.svc._source import Limits
 
 _SCALE = "Scale the features (for example with StandardScaler)"
@@ -155,21 +158,15 @@ class SVC(KernelMachine):
     @fitting
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Fit every pair of classes. A row's cost is C × its weight × its class's weight."""
-        with self._monitor() as monitor:
+        monitor = Monitor(type(self).__name__, verbose=bool(self.verbose), max_time=self.max_time)
+        with monitor:
             X, y = self._check_training(X, y)
             classes, codes = np.unique(y, return_inverse=True)
             start = self._start(classes, X.shape[0])
             weights = self._prepare(X, classes, codes, check_weights(sample_weight, X))
-            trainer = self._trainer(X, codes, weights > 0)
-            (fit,) = trainer.fit(self.C, [weights], [start], self._stopping(monitor))
-        self._adopt(fit)
+            fits = Fits(X, codes, weights[None], [float(self.C)], start, self._settings(monitor))
+        self._adopt(*fits.at(0, 0))
         return self
-
-    def _monitor(self) -> Monitor:
-        return Monitor(type(self).__name__, verbose=bool(self.verbose), max_time=self.max_time)
-
-    def _stopping(self, monitor: Monitor) -> Stopping:
-        return Stopping(float(self.tol), None if self.max_iter < 0 else self.max_iter, monitor)
 
     def _start(self, classes: np.ndarray, n_rows: int) -> np.ndarray | None:
         if not (self.warm_start and hasattr(self, "support_")):
@@ -204,29 +201,31 @@ class SVC(KernelMachine):
             return scale_gamma(X, weights)
         return 1 / X.shape[1] if self.gamma == "auto" else float(self.gamma)
 
-    def _trainer(self, X: Rows, codes: np.ndarray, used: np.ndarray) -> Trainer:
+    def _settings(self, monitor: Monitor) -> Settings:
         limits = Limits(self.cache_size * 2**20, bool(self.shrinking))
-        return Trainer(X, codes, len(self.classes_), used, self._kernel(), limits, self.device)
+        stopping = Stopping(float(self.tol), None if self.max_iter < 0 else self.max_iter, monitor)
+        return Settings(self._kernel(), limits, stopping, mesh_for(self.device))
 
-    def _adopt(self, fit: Fit) -> None:
+    def _adopt(self, machine: Machine, outcome: Outcome) -> None:
+        """Become this fit, and explain any pair that did not converge."""
         for status, message in _ERRORS.items():
-            if status in fit.statuses:
+            if status in outcome.status:
                 raise ValueError(message)
-        machine = fit.machine
+        self._cache = DeviceCache()
         self.support_, self.n_support_ = machine.support, machine.n_support
         self.support_vectors_ = machine.vectors
         self.dual_coef_ = self._like_vectors(self._sign * machine.coefficients)
         self.intercept_ = self._sign * machine.intercepts
-        self.violation_, self.dual_objective_ = fit.violations, fit.objectives
-        self.n_iter_ = fit.steps.astype(np.int32)
-        failed = fit.statuses != Status.CONVERGED
+        self.violation_, self.dual_objective_ = outcome.violation, outcome.objective
+        self.n_iter_ = outcome.steps.astype(np.int32)
+        failed = outcome.status != Status.CONVERGED
         self.fit_status_ = int(failed.any())
         if failed.any():
-            worst = np.where(failed, fit.violations, -1).argmax()
+            worst = np.where(failed, outcome.violation, -1).argmax()
             warnings.warn(
                 f"SVC did not converge for {failed.sum()} of {len(failed)} class pairs: the "
-                f"violation reached is {fit.violations[worst]:.3g}, for tol={self.tol:g}. "
-                + _ADVICE[Status(fit.statuses[worst])],
+                f"violation reached is {outcome.violation[worst]:.3g}, for tol={self.tol:g}. "
+                + _ADVICE[Status(outcome.status[worst])],
                 ConvergenceWarning,
                 stacklevel=4,
             )

@@ -1,9 +1,10 @@
 """An SVC that chooses C and gamma by cross-validation."""
 
+import copy
 import inspect
 import itertools
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from numbers import Real
 from typing import Any, NamedTuple, Self
 
@@ -14,12 +15,17 @@ from sklearn.metrics import check_scoring
 from sklearn.model_selection import check_cv
 
 from jaxclf._monitor import Monitor
+from jaxclf._sharding import mesh_for
+from jaxclf._threads import thread_map
+from jaxclf._tuning.svc import KERNELS_AT_ONCE
 from jaxclf._types import Rows
 from jaxclf.estimators._arrays import to_host
-from jaxclf.estimators._base import DeviceCache, check_weights, fitting
+from jaxclf.estimators._base import check_weights, fitting
 from jaxclf.estimators._kernel_machine import KernelMachine
 from jaxclf.estimators.svc import SVC
-from jaxclf.svc._one_vs_one import spread
+from jaxclf.svc._machine import Machine
+from jaxclf.svc._one_vs_one import Fits
+from jaxclf.svc._rounds import Outcome
 
 _SHARED = (
     "kernel",
@@ -39,11 +45,14 @@ _SHARED = (
 class _Data(NamedTuple):
     X: Rows
     y: np.ndarray
+    classes: np.ndarray
+    codes: np.ndarray
     weights: np.ndarray | None
     splits: list[tuple[np.ndarray, np.ndarray]]
 
 
 class _Fold(NamedTuple):
+    gamma_number: int
     number: int
     model: SVC
     weights: np.ndarray
@@ -134,12 +143,8 @@ class SVCCV(KernelMachine):
         if not splits:
             raise ValueError("cv gave no splits.")
 
-        scores = np.full((len(Cs), len(gammas), len(splits)), np.nan)
-        with Monitor("SVCCV", verbose=bool(self.verbose)) as monitor:
-            data = _Data(X, y, weights, splits)
-            for done, (place, score) in enumerate(self._search(data, Cs, gammas), start=1):
-                scores[place] = score
-                monitor.report(done / scores.size)
+        classes, codes = np.unique(y, return_inverse=True)
+        scores = self._search(_Data(X, y, classes, codes, weights, splits), Cs, gammas)
         self._record(grid, scores.reshape(len(grid), -1))
 
         best = self._candidate(**self.best_params_).fit(X, y, weights)
@@ -152,24 +157,44 @@ class SVCCV(KernelMachine):
     def _candidate(self, **params: Any) -> SVC:
         return SVC(**{name: getattr(self, name) for name in _SHARED}, **params)
 
-    def _search(self, data: _Data, Cs: list, gammas: list) -> Iterator[tuple[tuple, float]]:
-        """Each score, with its place by C, gamma and fold."""
-        classes, codes = np.unique(data.y, return_inverse=True)
-        training_weights = _training_weights(data, codes)
-        score = self._scorer(data)
-        for g, gamma in enumerate(gammas):
-            # Folds share one kernel, unless gamma="scale" gives each its own.
-            by_kernel: dict[float, list[_Fold]] = {}
-            for number, weights in enumerate(training_weights):
+    def _search(self, data: _Data, Cs: list, gammas: list) -> np.ndarray:
+        """The scores by C, gamma and fold."""
+        groups, rising = self._folds_by_kernel(data, gammas), np.argsort(Cs)
+        scores = np.full((len(Cs), len(gammas), len(data.splits)), np.nan)
+        score, pace = self._scorer(data), Monitor()
+
+        def fit(folds: list[_Fold]) -> Fits:
+            weights = np.stack([fold.weights for fold in folds])
+            settings = folds[0].model._settings(pace)
+            return Fits(data.X, data.codes, weights, sorted(Cs), None, settings)
+
+        # Later kernels are solved while the caller's scorer runs, which it does on this thread.
+        threads = KERNELS_AT_ONCE if len(groups) > 1 and mesh_for(self.device) is None else 0
+        bar = Monitor("SVCCV", verbose=bool(self.verbose))
+        with pace, bar, thread_map(fit, groups, threads) as solved:
+            for done, (folds, fits) in enumerate(zip(groups, solved, strict=True), start=1):
+                for (rank, c), (w, fold) in itertools.product(enumerate(rising), enumerate(folds)):
+                    model = copy.copy(fold.model)
+                    model.C = Cs[c]
+                    if _adopts(model, *fits.at(rank, w)):
+                        test_rows = data.splits[fold.number][1]
+                        scores[c, fold.gamma_number, fold.number] = score(model, test_rows)
+                bar.report(done / len(groups))
+        return scores
+
+    def _folds_by_kernel(self, data: _Data, gammas: list) -> list[list[_Fold]]:
+        """The folds of one gamma share a kernel, unless "scale" gives each its own."""
+        by_kernel: dict[float, list[_Fold]] = {}
+        for number, given in enumerate(_training_weights(data)):
+            for gamma_number, gamma in enumerate(gammas):
                 model = self._candidate(gamma=gamma)
-                fold = _Fold(number, model, model._prepare(data.X, classes, codes, weights))
+                weights = model._prepare(data.X, data.classes, data.codes, given)
+                fold = _Fold(gamma_number, number, model, weights)
                 by_kernel.setdefault(model._gamma, []).append(fold)
-            for folds in by_kernel.values():
-                for c, fold in _along_C(data.X, codes, folds, Cs):
-                    yield (c, g, fold.number), score(fold.model, data.splits[fold.number][1])
+        return list(by_kernel.values())
 
     def _scorer(self, data: _Data) -> Callable[[SVC, np.ndarray], float]:
-        X, y, weights, _ = data
+        X, y, weights = data.X, data.y, data.weights
         scorer = check_scoring(self._candidate(), self.scoring)
         if hasattr(scorer, "_accept_sample_weight"):
             takes_weights = scorer._accept_sample_weight()
@@ -203,37 +228,25 @@ class SVCCV(KernelMachine):
         self.best_score_ = float(means[self.best_index_])
 
 
-def _training_weights(data: _Data, codes: np.ndarray) -> list[np.ndarray]:
+def _training_weights(data: _Data) -> list[np.ndarray]:
     """Each fold as weights on all rows: 0 for those that it does not train on."""
-    rows = np.arange(len(codes))
+    rows = np.arange(len(data.y))
     given = np.ones(len(rows)) if data.weights is None else data.weights
     folds = [given * np.bincount(rows[train], minlength=len(rows)) for train, _ in data.splits]
     for number, weights in enumerate(folds):
-        if len(np.unique(codes[weights > 0])) < 2:
+        if len(np.unique(data.codes[weights > 0])) < 2:
             raise ValueError(f"Two classes are needed, but fold {number} trains on only one class.")
     return folds
 
 
-def _along_C(
-    X: Rows, codes: np.ndarray, folds: list[_Fold], Cs: list
-) -> Iterator[tuple[int, _Fold]]:
-    """Fit each fold's model at each C in rising order, and pause wherever that succeeds."""
-    weights = [fold.weights for fold in folds]
-    trainer = folds[0].model._trainer(X, codes, np.any(weights, axis=0))
-    stopping = folds[0].model._stopping(Monitor())
-    starts: list[np.ndarray | None] = [None] * len(folds)
-    for c in np.argsort(Cs):
-        fits = trainer.fit(Cs[c], weights, starts, stopping)
-        starts = [spread(fit.machine, len(codes)) for fit in fits]
-        for fold, fit in zip(folds, fits, strict=True):
-            fold.model.C, fold.model._cache = Cs[c], DeviceCache()
-            try:
-                fold.model._adopt(fit)
-            except ValueError as error:
-                message = f"C={Cs[c]}, gamma={fold.model.gamma} is scored as NaN: {error}"
-                warnings.warn(message, FitFailedWarning, stacklevel=5)
-            else:
-                yield c, fold
+def _adopts(model: SVC, machine: Machine, outcome: Outcome) -> bool:
+    try:
+        model._adopt(machine, outcome)
+    except ValueError as error:
+        message = f"C={model.C}, gamma={model.gamma} is scored as NaN: {error}"
+        warnings.warn(message, FitFailedWarning, stacklevel=5)
+        return False
+    return True
 
 
 def _plain(value: Any) -> Any:

@@ -1,7 +1,6 @@
 """The source for dense points, which lie on the device."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -10,18 +9,16 @@ import numpy as np
 from jax import Array, lax
 from jax.sharding import Mesh
 
-from jaxclf._products import matmul
+from jaxclf._compiling import driver_jit
 from jaxclf._tiling import pad_rows, power_of_two, round_up
 from jaxclf._tuning import svc as tuning
-from jaxclf._tuning.svc import Plan
 from jaxclf.kernels import Kernel, Linear
-from jaxclf.svc import _host_kernels, _working_set
+from jaxclf.svc import _host_kernels
+from jaxclf.svc._advance import Advance, compiled, for_each, stepped
 from jaxclf.svc._frames import DirectRBF, framed
 from jaxclf.svc._operators import Computed, Operator, Stored, sum_chunks
-from jaxclf.svc._qp import Problem
-from jaxclf.svc._row_cache import RowCache, stepped
-from jaxclf.svc._source import Limits, scales_of
-from jaxclf.svc._working_set import Advance, State
+from jaxclf.svc._row_cache import RowCache
+from jaxclf.svc._source import Access, Limits, scales_of
 
 
 class DeviceSource:
@@ -39,10 +36,17 @@ class DeviceSource:
         self._width = 1 if linear else X.shape[1]
         worth_storing = tuning.worth_storing(size, self._width, limits.cache_bytes)
         self._store = worth_storing and not linear and mesh is None
-        self.row_width = size if self._store else X.shape[1]
         self._operators: dict[np.dtype, Any] = {}
 
-    def solver(self, rows: np.ndarray, dtype: np.dtype, easy: bool) -> Advance:
+    def row_width(self, n_rows: int) -> int:
+        return n_rows if self._store else self._points.X.shape[1]
+
+    def access(self, rows: np.ndarray) -> Access:
+        return Access(
+            functools.partial(self._solver, rows), functools.partial(self._products, rows)
+        )
+
+    def _solver(self, rows: np.ndarray, dtype: np.dtype, easy: bool) -> Advance:
         if dtype not in self._operators:
             self._operators[dtype] = _convert(self._points, dtype, self._store)
         operator, n_rows = self._operators[dtype], rows.shape[1]
@@ -55,26 +59,37 @@ class DeviceSource:
                 caches = [_cache(points, share) for points in own]
                 return stepped(caches, easy)
         shrinking = self._limits.shrinking and not self._store
-        plan = tuning.plan(n_rows, self._width, cache_bytes, shrinking=shrinking, easy=easy)
-        operators = (operator, None) if shared else (None, _take_each(operator, rows))
-        return lambda *arguments: jax.device_get(_advance(*operators, *arguments, plan))
+        plan = tuning.plan(
+            n_rows, self._width, cache_bytes, shrinking=shrinking, easy=easy, batched=len(rows) > 1
+        )
+        if shared:
+            return compiled(operator, None, plan)
+        return compiled(None, _take_each(operator, rows), plan)
 
-    def products(self, rows: np.ndarray, wanted: np.ndarray, beta: np.ndarray) -> np.ndarray:
+    def _products(self, rows: np.ndarray, wanted: np.ndarray, beta: np.ndarray) -> np.ndarray:
         if not self.masks_rows and tuning.host_products(*self._points.X.shape):
             X = np.asarray(self._points.X)
             values = functools.partial(_host_kernels.kernel_values, self.frame.kernel)
             return _host_kernels.products(lambda a, b: values(X[a], X[b]), rows, wanted, beta)
+        n_values = float(wanted.sum(1) @ np.count_nonzero(beta, axis=1))
+        work = n_values * (self._points.X.shape[1] + tuning.FEATURES_PER_EXPONENTIAL)
+        n_pieces = int(work // tuning.PRODUCT_WORK) + 1
+        result = np.zeros_like(beta)
+        for piece in range(n_pieces):
+            part = wanted & (np.arange(rows.shape[1]) % n_pieces == piece)
+            result[part] = self._products_at(rows, part, beta)
+        return result
+
+    def _products_at(self, rows: np.ndarray, wanted: np.ndarray, beta: np.ndarray) -> np.ndarray:
         plan = tuning.plan(rows.shape[1], self._width)
-        tile = tuning.product_tile(rows.shape[1])
+        tile = tuning.product_tile(rows.shape[1], self._points.X.shape[1])
         order, n_targets = _marked_first(wanted, tile)
         support, n_columns = _marked_first(beta != 0, tile)
         each = np.arange(len(rows))[:, None]
         weights = np.where(np.arange(support.shape[1]) < n_columns[:, None], beta[each, support], 0)
         batch = (rows[each, order], n_targets, rows[each, support], n_columns, weights)
         found = np.asarray(_products(self._points, batch, tile, plan.lockstep))
-        result = np.zeros_like(beta)
-        result[wanted] = found[np.arange(order.shape[1]) < n_targets[:, None]]
-        return result
+        return found[np.arange(order.shape[1]) < n_targets[:, None]]
 
 
 def _marked_first(marked: np.ndarray, tile: int) -> tuple[np.ndarray, np.ndarray]:
@@ -85,11 +100,7 @@ def _marked_first(marked: np.ndarray, tile: int) -> tuple[np.ndarray, np.ndarray
     return order, counts
 
 
-def _each(function: Callable[[Any], Any], batch: Any, lockstep: bool) -> Any:
-    return jax.vmap(function)(batch) if lockstep else lax.map(function, batch)
-
-
-@functools.partial(jax.jit, static_argnames=["dtype", "store"])
+@functools.partial(driver_jit, static_argnames=["dtype", "store"])
 def _convert(points: Computed, dtype: np.dtype, store: bool) -> Operator:
     points = points.astype(dtype)
     return Stored(points.against(points)) if store else points
@@ -110,28 +121,12 @@ _whole_rows = jax.jit(lambda points, rows: points.take(rows).against(points))
 
 
 @jax.jit
-def _take_each(operator: Operator, rows: Array) -> Operator:
+def _take_each(operator: Stored | Computed, rows: Array) -> Operator:
     return jax.vmap(operator.take)(rows)
 
 
-@functools.partial(jax.jit, static_argnames="plan")
-def _advance(
-    shared: Operator | None,
-    own: Operator | None,
-    problems: Problem,
-    states: State,
-    most_sets: int,
-    plan: Plan,
-) -> State:
-    def advance(one: tuple[Any, Problem, State]) -> State:
-        operator, problem, state = one
-        return _working_set.run(shared or operator, problem, state, plan, most_sets)
-
-    return _each(advance, (own, problems, states), plan.lockstep)
-
-
-@functools.partial(jax.jit, static_argnames=["tile", "lockstep"])
-def _products(points: Computed, batch: tuple[Array, ...], tile: int, lockstep: bool) -> Array:
+@functools.partial(driver_jit, static_argnames=["tile", "lockstep"])
+def _products(points: Computed, batch: tuple[Array, ...], tile: int, lockstep: int) -> Array:
     def products(one: tuple[Array, ...]) -> Array:
         targets, n_targets, columns, n_columns, weights = one
         targets, columns, weights = (v.reshape(-1, tile) for v in (targets, columns, weights))
@@ -139,7 +134,7 @@ def _products(points: Computed, batch: tuple[Array, ...], tile: int, lockstep: b
         def fill(i: Array, result: Array) -> Array:
             rows = points.take(targets[i])
             total = sum_chunks(
-                lambda j: matmul(rows.against(points.take(columns[j])), weights[j]),
+                lambda j: (rows.against(points.take(columns[j])) * weights[j]).sum(1),
                 -(-n_columns // tile),
                 weights[0],
             )
@@ -147,4 +142,4 @@ def _products(points: Computed, batch: tuple[Array, ...], tile: int, lockstep: b
 
         return lax.fori_loop(0, -(-n_targets // tile), fill, jnp.zeros_like(weights)).reshape(-1)
 
-    return _each(products, batch, lockstep)
+    return for_each(products, batch, lockstep)

@@ -26,7 +26,7 @@ def is_narrow(X: Rows) -> bool:
 
 @np.errstate(over="ignore", invalid="ignore")  # callers find and report it
 def kernel_values(kernel: Kernel | Callable[[Any, Any], Any], A: Rows, B: Rows) -> np.ndarray:
-    """The float64 matrix of A's rows against B's."""
+    """The matrix of A's rows against B's: float64, unless a caller's function gives float32."""
     if not isinstance(kernel, Kernel):
         return _checked(kernel(A, B), (A.shape[0], B.shape[0]))
     if sparse.issparse(B):
@@ -54,12 +54,12 @@ def tiles(rows: np.ndarray, n_columns: int) -> list[np.ndarray]:
 def products(
     entries: Entries, rows: np.ndarray, wanted: np.ndarray, beta: np.ndarray
 ) -> np.ndarray:
-    """A source's ``products``, from its entries."""
+    """`Products`, from a kernel's entries."""
     result = np.zeros_like(beta)
     for p in np.flatnonzero(wanted.any(1)):
         support = np.flatnonzero(beta[p])
         for tile in tiles(np.flatnonzero(wanted[p]), len(support)) if len(support) else ():
-            result[p, tile] = entries(rows[p, tile], rows[p, support]) @ beta[p, support]
+            result[p, tile] = beta[p, support] @ entries(rows[p, support], rows[p, tile])
     return result
 
 
@@ -69,7 +69,8 @@ def _weighted(X: Rows, kernel: Kernel) -> Rows:
 
 
 def _checked(returned: Any, shape: tuple[int, int]) -> np.ndarray:
-    values = np.asarray(dense(returned), dtype=np.float64)
+    values = np.asarray(dense(returned))
+    values = values if values.dtype == np.float32 else values.astype(np.float64, copy=False)
     if values.shape != shape:
         raise ValueError(
             f"The kernel function must return shape {shape} for {shape[0]} rows against "

@@ -1,15 +1,16 @@
 """The source for kernels that only the host can compute."""
 
 import functools
-from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 from scipy import sparse
 
 from jaxclf._tuning import svc as tuning
 from jaxclf._types import Rows
 from jaxclf.kernels import Kernel, Linear
+from jaxclf.svc._advance import Advance, compiled, stepped
 from jaxclf.svc._host_kernels import (
     AnyKernel,
     Entries,
@@ -18,40 +19,47 @@ from jaxclf.svc._host_kernels import (
     sparse_norms,
     tiles,
 )
+from jaxclf.svc._host_matrix import InPlace, look_up, symmetric, weighted_rows
 from jaxclf.svc._operators import Stored
-from jaxclf.svc._row_cache import RowCache, stepped
-from jaxclf.svc._source import Limits, Scales, scales_of
-from jaxclf.svc._working_set import Advance
+from jaxclf.svc._row_cache import RowCache
+from jaxclf.svc._source import Access, Limits, Scales, scales_of
 
 
 class HostSource:
-    """Feeds the same solver, through a row cache."""
+    """Small problems go to the device as whole matrices. Large ones are stepped on the host."""
 
-    fits_float32, masks_rows, row_width, workers = True, False, 1, 1
+    fits_float32, masks_rows = True, False
 
     def __init__(self, X: Rows, kernel: AnyKernel, limits: Limits):
         self._limits = limits
         self.n_rows = n_rows = X.shape[0]
+        self._K, self.workers = None, 1
         self._entries: Entries
         if isinstance(kernel, str) or 8 * n_rows**2 <= limits.cache_bytes:
-            K = _symmetric(X) if isinstance(kernel, str) else _whole_matrix(kernel, X)
-            self._entries = functools.partial(_look_up, K)
+            self._K = symmetric(X) if isinstance(kernel, str) else _whole_matrix(kernel, X)
+            self._entries = functools.partial(look_up, self._K)
             self.workers = tuning.workers(n_rows)  # no caller's function runs on the threads
-            parts: Iterable[np.ndarray] = [K]
         else:
             self._entries = lambda rows, columns: kernel_values(kernel, X[rows], X[columns])
-            parts = (kernel_values(kernel, X[tile], X) for tile in tiles(np.arange(n_rows), n_rows))
         if isinstance(kernel, Kernel):
             self.scales = scales_of(kernel, sparse_norms(X, kernel), n_rows)
         else:
-            largest = [np.maximum(1.0 * part.max(1), -1.0 * part.min(1)) for part in parts]
-            sizes = np.concatenate(largest, dtype=np.float64)
-            self.scales = Scales(sizes, sizes, np.median(sizes))
+            # Only a look at every value could bound them, so no gradient is trusted.
+            sample = np.arange(0, n_rows, n_rows // tuning.SCALE_SAMPLE + 1)
+            sizes = np.abs(self._entries(sample, np.arange(n_rows)), dtype=np.float64).max(0)
+            self.scales = Scales(np.full(n_rows, np.inf), sizes, np.median(sizes))
 
-    def solver(self, rows: np.ndarray, dtype: np.dtype, easy: bool) -> Advance:
-        share = self._limits.cache_bytes / len(rows)
+    def row_width(self, n_rows: int) -> int:
+        return n_rows
 
-        def cache(own: np.ndarray) -> RowCache:
+    def access(self, rows: np.ndarray) -> Access:
+        share = self._limits.cache_bytes / len(rows) / self.workers
+        if rows.shape[1] <= tuning.HOST_PROBLEM_SENT_WHOLE and 12 * rows.shape[1] ** 2 <= share:
+            return _sent_whole(np.stack([self._entries(own, own) for own in rows]))
+        if self._K is not None:
+            return _in_place(self._K, rows)
+
+        def cache(own: np.ndarray, dtype: np.dtype) -> RowCache:
             def block(rows: Any, columns: Any) -> np.ndarray:
                 return self._entries(own[np.asarray(rows)], own[np.asarray(columns)])
 
@@ -59,39 +67,56 @@ class HostSource:
                 block, lambda rows: self._entries(own[rows], own), len(own), share, dtype
             )
 
-        return stepped([cache(own) for own in rows], easy)
+        return Access(
+            lambda dtype, easy: stepped([cache(own, dtype) for own in rows], easy),
+            functools.partial(products, self._entries, rows),
+        )
 
-    def products(self, rows: np.ndarray, wanted: np.ndarray, beta: np.ndarray) -> np.ndarray:
-        return products(self._entries, rows, wanted, beta)
+
+def _sent_whole(matrices: np.ndarray) -> Access:
+    n_problems, n_rows, _ = matrices.shape
+
+    def solver(dtype: np.dtype, easy: bool) -> Advance:
+        plan = tuning.plan(n_rows, n_rows, easy=easy, batched=n_problems > 1)
+        return compiled(None, Stored(jax.device_put(matrices.astype(dtype, copy=False))), plan)
+
+    return Access(solver, lambda _, beta: np.einsum("pi,pij->pj", beta, matrices))
+
+
+def _in_place(K: np.ndarray, rows: np.ndarray) -> Access:
+    def times(own: np.ndarray, beta: np.ndarray) -> np.ndarray:
+        return weighted_rows(K, own[beta != 0], beta[beta != 0])[own]
+
+    return Access(
+        lambda dtype, easy: stepped([InPlace(K, own, dtype) for own in rows], easy),
+        lambda _, beta: np.stack([times(*problem) for problem in zip(rows, beta, strict=True)]),
+    )
 
 
 class SparseLinearSource:
     """The linear kernel on wide sparse rows, which goes through w and needs no kernel rows."""
 
-    fits_float32, masks_rows, row_width, workers = True, False, 1, 1
+    fits_float32, masks_rows, workers = True, False, 1
 
     def __init__(self, X: Rows):
         self._X = sparse.csr_array(X, dtype=np.float64)
         self.n_rows = X.shape[0]
         self.scales = scales_of(Linear(), sparse_norms(self._X, Linear()), self.n_rows)
 
-    def solver(self, rows: np.ndarray, dtype: np.dtype, easy: bool) -> Advance:
-        return stepped([_SparseLinear(self._X[own], dtype) for own in rows], easy)
+    def row_width(self, n_rows: int) -> int:
+        return 1
 
-    def products(self, rows: np.ndarray, wanted: np.ndarray, beta: np.ndarray) -> np.ndarray:
-        result = np.zeros_like(beta)
-        for p in np.flatnonzero(wanted.any(1)):
-            X = self._X[rows[p]]
-            result[p] = X @ (beta[p] @ X)
-        return result
+    def access(self, rows: np.ndarray) -> Access:
+        parts = [self._X[own] for own in rows]
+        return Access(
+            lambda dtype, easy: stepped([_SparseLinear(X, dtype) for X in parts], easy),
+            lambda _, beta: np.stack([X @ (b @ X) for X, b in zip(parts, beta, strict=True)]),
+        )
 
 
 class _SparseLinear(NamedTuple):
     X: Rows
     dtype: np.dtype
-
-    def take(self, rows: Any) -> Stored:
-        return Stored(self.block(rows, rows))
 
     def block(self, rows: Any, columns: Any) -> Any:
         products = self.X[np.asarray(rows)] @ self.X[np.asarray(columns)].T
@@ -103,25 +128,8 @@ class _SparseLinear(NamedTuple):
 
 def _whole_matrix(kernel: Any, X: Rows) -> np.ndarray:
     """Filled in tiles, since computing it at once takes several temporaries of its size."""
-    K = np.empty((X.shape[0], X.shape[0]))
-    for tile in tiles(np.arange(len(K)), len(K)):
+    n_rows = X.shape[0]
+    K = np.empty((n_rows, n_rows), kernel_values(kernel, X[:1], X[:1]).dtype)
+    for tile in tiles(np.arange(n_rows), n_rows):
         K[tile] = kernel_values(kernel, X[tile], X)
     return K
-
-
-def _look_up(K: np.ndarray, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
-    """K[rows, columns], in about half the time that ``np.ix_`` takes."""
-    if not K.flags.c_contiguous:
-        return K[np.ix_(rows, columns)]
-    if 8 * len(columns) < len(K):
-        return K.take(rows[:, None] * np.intp(len(K)) + columns)
-    return np.concatenate([K[tile].take(columns, 1) for tile in tiles(rows, 32 * len(K))])
-
-
-def _symmetric(K: np.ndarray) -> np.ndarray:
-    """The dual sees only K's symmetric part. A probe saves the copy when that is K itself."""
-    probe = np.cos(np.arange(len(K)))
-    left, right = np.einsum("i,ij->j", probe, K), np.einsum("ij,j->i", K, probe)
-    if np.abs(left - right).max() <= 1e-12 * np.abs(right).max():
-        return K
-    return np.add(K, K.T, dtype=np.float64) / 2

@@ -2,10 +2,9 @@
 
 import numpy as np
 
-from jaxclf._tuning import svc as tuning
 from jaxclf.svc import _optimality as optimality
 from jaxclf.svc._optimality import add_within
-from jaxclf.svc._source import Source
+from jaxclf.svc._source import Products, Scales
 from jaxclf.svc._working_set import State
 
 # A worst-case bound is about this far above the errors that occur, whose signs are mixed.
@@ -20,19 +19,22 @@ class Ledger:
     """
 
     def __init__(
-        self, source: Source, rows: np.ndarray, y: np.ndarray, C: np.ndarray, beta: np.ndarray
+        self,
+        scales: Scales,
+        products: Products,
+        rows: np.ndarray,
+        y: np.ndarray,
+        C: np.ndarray,
+        beta: np.ndarray,
     ):
-        self._source, self._rows, self._y = source, rows, y
+        self._products, self._y = products, y
         self.lower, self.upper = optimality.bounds(y, C)
-        self._worst_scale = source.scales.worst[rows]
+        self._worst_scale, self._own_roots = scales.worst[rows], np.sqrt(scales.own[rows])
         self.beta = optimality.balance(beta, self.lower, self.upper)
         self.gradient = -y
         self._error = np.zeros_like(y)
         if self.beta.any():
             self._recompute((C > 0) & self.beta.any(1, keepdims=True))
-            self._stretch(C)
-            useless = ~(self.objective <= 0)  # worse than starting afresh
-            self.beta[useless], self.gradient[useless] = 0, -y[useless]
 
     @property
     def point(self) -> tuple[np.ndarray, ...]:
@@ -46,8 +48,23 @@ class Ledger:
     @property
     def rounding(self) -> np.ndarray:
         """The error that even float64 leaves in the support vectors' gradients; NaN on overflow."""
-        roots = np.sqrt(self._source.scales.own)[self._rows] * (self.beta != 0)
+        roots = self._own_roots * (self.beta != 0)
         return np.finfo(float).eps * roots.max(1) * np.linalg.norm(roots * self.beta, axis=1)
+
+    def widen(self, C: np.ndarray) -> None:
+        """Take costs that are no lower, and scale β up to them if the objective falls that way."""
+        self.lower, self.upper = optimality.bounds(self._y, C)
+        if not self.beta.any():
+            return
+        alpha, products = np.abs(self.beta), self.gradient + self._y
+        room = np.where(alpha > 0, C / alpha, np.inf).min(1)
+        best = alpha.sum(1) / (self.beta * products).sum(1)
+        extra = np.where(best > (1 + room) / 2, room - 1, 0)[:, None]
+        self.beta = add_within(self.beta, extra * self.beta, self.lower, self.upper, np.float64)
+        self.gradient = self.gradient + extra * products
+        self._error *= 1 + extra
+        useless = ~(self.objective <= 0)  # worse than starting afresh
+        self.beta[useless], self.gradient[useless], self._error[useless] = 0, -self._y[useless], 0
 
     def add(self, start: np.ndarray, state: State, kept: np.ndarray) -> None:
         """Take in the ``kept`` problems of a solver that began with the gradient ``start``."""
@@ -61,7 +78,8 @@ class Ledger:
         epsilon = float(np.finfo(dtype).eps)
         products = self._worst_scale * (2 * epsilon * state.travel[:, None] + unseen)
         sums = 16 * epsilon * (np.abs(start) + np.abs(state.gradient))
-        self._error += np.where(kept & (self.lower < self.upper), products + sums, 0)
+        changed = kept & (self.lower < self.upper) & (state.travel[:, None] + unseen > 0)
+        self._error += np.where(changed, products + sums, 0)
 
     def certify(self, tol: float, thorough: bool) -> np.ndarray:
         """The true violation. If ``thorough``, make the intercept and objective accurate too."""
@@ -81,22 +99,8 @@ class Ledger:
         """Recompute every inexact gradient of these problems."""
         self._recompute(problems[:, None] & (self._error > 0))
 
-    def _stretch(self, C: np.ndarray) -> None:
-        """Scale a start from a smaller C up to the new bounds, if the objective falls that way."""
-        alpha, products = np.abs(self.beta), self.gradient + self._y
-        room = np.where(alpha > 0, C / alpha, np.inf).min(1)
-        best = alpha.sum(1) / (self.beta * products).sum(1)
-        extra = np.where(best > (1 + room) / 2, room - 1, 0)[:, None]
-        self.beta = add_within(self.beta, extra * self.beta, self.lower, self.upper, np.float64)
-        self.gradient = self.gradient + extra * products
-
     def _recompute(self, wanted: np.ndarray) -> None:
-        values = float(wanted.sum(1) @ np.count_nonzero(self.beta, axis=1))
-        work = values * (self._source.row_width + tuning.FEATURES_PER_EXPONENTIAL)
-        n_pieces = int(work // tuning.PRODUCT_WORK) + int(wanted.any())
-        for piece in range(n_pieces):
-            part = np.zeros_like(wanted)
-            part[:, piece::n_pieces] = wanted[:, piece::n_pieces]
-            products = self._source.products(self._rows, part, self.beta)
-            self.gradient = np.where(part, products - self._y, self.gradient)
-        self._error[wanted] = 0
+        if wanted.any():
+            exact = self._products(wanted, self.beta) - self._y
+            self.gradient = np.where(wanted, exact, self.gradient)
+            self._error[wanted] = 0

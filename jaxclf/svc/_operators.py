@@ -14,9 +14,6 @@ from jaxclf.kernels import Kernel, Linear
 
 
 class Operator(Protocol):
-    def take(self, rows: Array) -> "Operator":
-        """The operator of K[rows, rows]."""
-
     def block(self, rows: Array, columns: Array) -> Array:
         """K[rows, columns]."""
 

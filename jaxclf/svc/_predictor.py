@@ -15,6 +15,7 @@ from jax import Array, lax
 from jax.sharding import Mesh
 from scipy import sparse
 
+from jaxclf._compiling import driver_jit
 from jaxclf._products import matmul
 from jaxclf._sharding import map_shards, place_rows
 from jaxclf._tiling import dense, round_up, stream_rows
@@ -23,7 +24,7 @@ from jaxclf._types import Rows
 from jaxclf.kernels import Kernel, Linear
 from jaxclf.svc._frames import DirectRBF, Frame, framed
 from jaxclf.svc._host_kernels import AnyKernel, is_narrow, kernel_values
-from jaxclf.svc._one_vs_one import Machine, by_opponent, class_slices, normals
+from jaxclf.svc._machine import Machine, by_opponent, class_slices, normals
 from jaxclf.svc._operators import Computed
 
 Summary = Callable[[Any], Any]
@@ -42,6 +43,15 @@ def _votes(table: Any) -> Any:
 def winner(table: Any) -> Any:
     """LIBSVM's vote, in which a tie goes to the lowest class."""
     return _votes(table).argmax(1)
+
+
+def _winner_is_sure(table: Array, error: Array) -> Array:
+    """Whether the same class wins, whichever way the values within ``error`` of 0 fall."""
+    classes = np.arange(table.shape[1])
+    favour = error * np.sign(classes - classes[:, None]).astype(error.dtype)
+    # Scaled, with the tie-break in the last digit.
+    fewest, most = (_votes(table + sign * favour) * len(classes) - classes for sign in (-1, 1))
+    return ((most >= fewest.max(1, keepdims=True)).sum(1) == 1) & (error < np.inf).all((1, 2))
 
 
 def class_scores(table: Any) -> Any:
@@ -85,9 +95,9 @@ class Predictor:
         )
         self._vectors = dense(machine.vectors) if self._can_tile else machine.vectors
 
-    def summarise(self, X: Rows, summary: Summary) -> np.ndarray:
-        """A summary of the float64 decision values."""
-        result, sound = self._stream(X, summary, np.dtype(np.float64))
+    def summarise(self, X: Rows, summary: Summary, batch: int | None = None) -> np.ndarray:
+        """A summary of the float64 decision values, maybe in batches of one given size."""
+        result, sound = self._stream(X, summary, np.dtype(np.float64), batch)
         if not sound.all():
             raise ValueError(
                 f"The kernel overflows float64 for row {sound.argmin()} of X. Scale the features."
@@ -95,21 +105,24 @@ class Predictor:
         return result
 
     def winners(self, X: Rows) -> np.ndarray:
-        """The same as summarising by `winner`, in float32 wherever that cannot change a vote."""
+        """The same as summarising by `winner`, in float32 wherever that cannot change it."""
         worthwhile = self._can_tile and self._work(X) >= tuning.FLOAT32_PREDICTION_WORK
         if not worthwhile or isinstance(self._expansion.frame.kernel, DirectRBF):
             return self.summarise(X, winner)
-        result, sound = self._stream(X, winner, np.dtype(np.float32))
+        result, sound = self._stream(X, winner, np.dtype(np.float32), None)
         if not sound.all():
             doubtful = np.flatnonzero(~sound)
-            result[doubtful] = self.summarise(X[doubtful], winner)
+            batch = min(tuning.DOUBTFUL_BATCH, self._batch)
+            result[doubtful] = self.summarise(X[doubtful], winner, batch)
         return result
 
     def _work(self, X: Rows) -> float:
         values = float(X.shape[0]) * len(self._machine.support)
         return values * (X.shape[1] + tuning.FEATURES_PER_EXPONENTIAL)
 
-    def _stream(self, X: Rows, summary: Summary, dtype: np.dtype) -> tuple[np.ndarray, np.ndarray]:
+    def _stream(
+        self, X: Rows, summary: Summary, dtype: np.dtype, batch: int | None
+    ) -> tuple[np.ndarray, np.ndarray]:
         if not self._can_tile or tuning.host_prediction(self._work(X)):
             size = min(self._batch, max(tuning.HOST_TILE // (len(self._coefficients) + 1), 1))
             size = self._batch if self._normals is not None else size
@@ -118,7 +131,7 @@ class Predictor:
                 pieces = [(summary(t), np.isfinite(t).all((1, 2))) for t in tables]
             return jax.tree.map(lambda *parts: np.concatenate(parts), *pieces)
         on_batch = functools.partial(_summarise, self._expansion, summary=summary, dtype=dtype)
-        return stream_rows(on_batch, X, self._batch, smallest=32)
+        return stream_rows(on_batch, X, batch or self._batch, smallest=batch or 32)
 
     def _table(self, X: Rows) -> np.ndarray:
         """Decision values without tiles: from w, or from kernel values that the host computes."""
@@ -127,7 +140,7 @@ class Predictor:
             return (np.asarray(X @ self._normals) + machine.intercepts)[:, self._pairs]
         X = X if sparse.issparse(X) else np.asarray(X)
         if isinstance(self._kernel, str) or not len(machine.support):
-            values = X[:, machine.support]
+            values = dense(X[:, :0]) if sparse.issparse(X) else X.take(machine.support, 1)
         else:
             values = kernel_values(self._kernel, X, self._vectors)
         sums = np.stack([values[:, c] @ self._coefficients[c] for c in class_slices(machine)], 1)
@@ -144,7 +157,8 @@ class Predictor:
             for owner, part in enumerate(class_slices(machine))
             for start in range(part.start, part.stop, size)
         ]
-        n_tiles = round_up(tuning.padded_tiles(len(spans), size), n_shards)
+        width = self._vectors.shape[1] + len(machine.n_support)
+        n_tiles = round_up(tuning.padded_tiles(len(spans), size, width), n_shards)
         spans += [(-1, 0, 0)] * (n_tiles - len(spans))
         # Dealt out like cards, so that every device gets as many real tiles.
         dealt = np.array(spans).reshape(-1, n_shards, 3).transpose(2, 1, 0).reshape(3, -1)
@@ -159,11 +173,11 @@ class Predictor:
         return _Expansion(frame, tiles, machine.intercepts[self._pairs], masses + masses.T)
 
 
-@functools.partial(jax.jit, static_argnames=["summary", "dtype"])
+@functools.partial(driver_jit, static_argnames=["summary", "dtype"])
 def _summarise(
     expansion: _Expansion, X: Array, summary: Summary, dtype: np.dtype
 ) -> tuple[Array, Array]:
-    """The summary, and whether each query's is sound: finite, or in float32 sure of every sign."""
+    """The summary, and whether each query's is sound: finite, and in float32 a sure vote."""
     frame, tiles, intercepts, masses = expansion
     n_classes = len(intercepts)
 
@@ -187,10 +201,10 @@ def _summarise(
     queries = frame.place(X)
     sums = map_shards(class_sums, tiles, queries.astype(dtype)).sum(0)
     table = sums.transpose(1, 0, 2) + sums.transpose(1, 2, 0) + intercepts.astype(dtype)
-    sound = jnp.isfinite(table)
+    sound = jnp.isfinite(table).all((1, 2))
     if dtype == np.float32:
         scale = frame.kernel.error_scale(queries.norms, tiles.norms.max())[:, None, None]
         limits = np.finfo(dtype)
         error = 2 * limits.eps * (scale * masses + jnp.abs(intercepts)) + limits.tiny * (1 + masses)
-        sound &= (jnp.abs(table) > error) | np.eye(n_classes, dtype=bool)
-    return summary(table), sound.all((1, 2))
+        sound &= _winner_is_sure(table, error)
+    return summary(table), sound

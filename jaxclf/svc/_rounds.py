@@ -5,8 +5,8 @@ Rounds run in float32 while that gains ground, and in float64 after.
 """
 
 import functools
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,10 +15,10 @@ from jaxclf._status import Status
 from jaxclf._tuning import svc as tuning
 from jaxclf.svc import _optimality as optimality
 from jaxclf.svc import _working_set
+from jaxclf.svc._advance import Advance
 from jaxclf.svc._ledger import Ledger
 from jaxclf.svc._qp import MOST_STEPS, Problem
 from jaxclf.svc._source import Scales, Source
-from jaxclf.svc._working_set import Advance
 
 _OPEN = -1
 # float64 rounds in a row that may fail to halve the violation.
@@ -28,21 +28,23 @@ _ROUNDINGS_IN_TOL = 8
 
 
 class Batch(NamedTuple):
-    """One problem in each row of every array. C is 0 for padding."""
+    """One problem in each row of every array. Padding has no weight."""
 
     rows: np.ndarray
     y: np.ndarray
-    C: np.ndarray
+    weights: np.ndarray
     beta: np.ndarray
+    """Where to start; it need not be feasible."""
 
 
-class Solution(NamedTuple):
-    beta: Any
-    intercept: Any
-    violation: Any
-    objective: Any
-    steps: Any
-    status: Any
+class Outcome(NamedTuple):
+    """One entry for each problem."""
+
+    intercept: np.ndarray
+    violation: np.ndarray
+    objective: np.ndarray
+    steps: np.ndarray
+    status: np.ndarray
 
 
 class Stopping(NamedTuple):
@@ -51,29 +53,54 @@ class Stopping(NamedTuple):
     monitor: Monitor
 
 
-@np.errstate(all="ignore")  # overflow is found, and reported as a status
+Report = Callable[[np.ndarray], None]
+"""Is given the violations as they fall."""
+
+
 def solve(
-    source: Source, batch: Batch, stopping: Stopping, report: Callable[[np.ndarray], None]
-) -> Solution:
-    """``report`` is given the violations as they fall."""
+    source: Source, batch: Batch, Cs: Sequence[float], stopping: Stopping, report: Report
+) -> Iterator[tuple[np.ndarray, Outcome]]:
+    """β and the outcome at each of these rising Cs. Each carries on from the one before."""
+    access = source.access(batch.rows)
+    solver = functools.lru_cache(1)(access.solver)
+
+    def costs(C: float) -> np.ndarray:
+        return np.where(batch.weights > 0, C, 0) * batch.weights  # inf × 0 is NaN
+
+    # Overflow is found, and reported as a status.
+    with np.errstate(all="ignore"):
+        scales, products = source.scales, access.products
+        ledger = Ledger(scales, products, batch.rows, batch.y, costs(Cs[0]), batch.beta)
+    for C in Cs:
+        with np.errstate(all="ignore"):
+            ledger.widen(costs(C))
+            outcome = _converge(ledger, source, solver, stopping, report)
+        yield ledger.beta, outcome
+
+
+def _converge(
+    ledger: Ledger,
+    source: Source,
+    solver: Callable[[np.dtype, bool], Advance],
+    stopping: Stopping,
+    report: Report,
+) -> Outcome:
     tol, max_steps, monitor = stopping
-    ledger = Ledger(source, *batch)
-    sizes = np.count_nonzero(batch.C, axis=1)
+    costs = ledger.upper - ledger.lower
+    sizes = np.count_nonzero(costs, axis=1)
     limit = np.minimum(
         tuning.stall_steps(sizes) if max_steps is None else min(max_steps, MOST_STEPS), MOST_STEPS
     )
-    easy_steps = tuning.easy_steps(batch.C.shape[1])
-    in_float32 = source.fits_float32 and _suits_float32(batch.C, source.scales)
+    in_float32 = source.fits_float32 and _suits_float32(costs, source.scales)
     steps, failures = np.zeros((2, len(sizes)), np.int64)
-    violation = optimality.violation(*ledger.point)
-    solver = functools.lru_cache(1)(functools.partial(source.solver, batch.rows))
+    violation = ledger.certify(tol, thorough=False)
 
     while True:
         status = _status(ledger, violation, stopping, steps >= limit, failures >= _PATIENCE)
         is_open = status == _OPEN
         if not is_open.any():
             intercept, violation = optimality.intercept(*ledger.point), violation.clip(0)
-            return Solution(ledger.beta, intercept, violation, ledger.objective, steps, status)
+            return Outcome(intercept, violation, ledger.objective, steps, status)
         if (
             in_float32
             and (is_open & ((failures > 0) | (steps >= tuning.float32_steps(sizes)))).any()
@@ -81,9 +108,11 @@ def solve(
             in_float32, failures = False, np.zeros_like(failures)
             ledger.forget_errors(is_open)
 
-        easy = bool(steps[is_open].max() < easy_steps)
-        budget = easy_steps if easy else tuning.float32_steps(sizes) if in_float32 else limit
-        allowed = np.minimum(limit, budget)
+        n_free = optimality.is_free(ledger.beta, ledger.lower, ledger.upper).sum(1)
+        easy = tuning.is_easy(steps[is_open], n_free[is_open], costs.shape[1])
+        allowed = np.minimum(limit, tuning.float32_steps(sizes)) if in_float32 else limit
+        if easy:
+            allowed = np.minimum(allowed, 2 * steps + tuning.EASY_STEPS)
         dtype = np.dtype(np.float32 if in_float32 else np.float64)
         problem = _correction(
             ledger, source.scales, tol, np.where(is_open, allowed - steps, 0), dtype
@@ -121,7 +150,7 @@ def _status(
 
 def _suits_float32(C: np.ndarray, scales: Scales) -> bool:
     finite = np.where(np.isinf(C), 0, C)
-    sizes = np.append(finite[finite > 0], [scales.typical, scales.worst.max()])
+    sizes = np.append(finite[finite > 0], [scales.typical, scales.own.max()])
     gradient_error = scales.typical * np.linalg.norm(finite, axis=1).max()
     return bool(
         max(sizes.max(), 1 / sizes.min()) < tuning.FLOAT32_RANGE
@@ -145,7 +174,7 @@ def _run(
     advance: Advance,
     problem: Problem,
     chunks: Iterator[int],
-    report: Callable[[np.ndarray], None],
+    report: Report,
 ) -> _working_set.State:
     state = _working_set.init(problem)
     for most_sets in chunks:

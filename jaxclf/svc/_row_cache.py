@@ -3,19 +3,13 @@
 It changes as it is used, so it cannot be traced: its working sets are stepped from Python.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
-import jax
 import numpy as np
-from scipy import sparse
 
 from jaxclf._tuning import svc as tuning
-from jaxclf.svc import _working_set
-from jaxclf.svc._operators import Operator, Stored
-from jaxclf.svc._optimality import is_free
-from jaxclf.svc._qp import Problem
-from jaxclf.svc._working_set import Advance, State
+from jaxclf.svc._host_matrix import weighted_rows
 
 
 class RowCache:
@@ -37,11 +31,8 @@ class RowCache:
         self._last_used = np.zeros(capacity, np.int64)
         self._clock = 0
 
-    def take(self, rows: Any) -> Stored:
-        return Stored(self.block(rows, rows))
-
     def block(self, rows: Any, columns: Any) -> Any:
-        return self._block(rows, columns).astype(self._store.dtype)
+        return self._block(rows, columns).astype(self._store.dtype, copy=False)
 
     def matvec(self, rows: Any, delta: Any, tile: tuple[int, int]) -> Any:
         rows, delta = np.asarray(rows), np.asarray(delta)
@@ -52,9 +43,7 @@ class RowCache:
         total = np.zeros(n_rows, self._store.dtype)
         for start in range(0, len(changed), capacity):
             part = changed[start : start + capacity]
-            # A sparse vector times the store reads just these rows, and copies none.
-            layout = (delta[part], self._slots(rows[part]), [0, len(part)])
-            total += (sparse.csr_array(layout, shape=(1, capacity)) @ self._store)[0]
+            total += weighted_rows(self._store, self._slots(rows[part]), delta[part])
         return total
 
     def _slots(self, rows: np.ndarray) -> np.ndarray:
@@ -71,20 +60,3 @@ class RowCache:
             chunk = slice(start, start + size)
             self._store[slots[chunk]] = self._whole_rows(missing[chunk])
         return self._slot_of[rows]
-
-
-def stepped(operators: Sequence[Operator], easy: bool) -> Advance:
-    """A solver that takes one step of each unfinished problem in every call."""
-
-    def advance(problems: Problem, states: State, most_sets: int) -> State:
-        results = []
-        for p, operator in enumerate(operators):
-            problem, state = jax.tree.map(lambda leaf, p=p: leaf[p], (problems, states))
-            if _working_set.unfinished(problem, state):
-                n_free = np.count_nonzero(is_free(state.x, problem.lower, problem.upper))
-                plan = tuning.stepped_plan(len(state.x), int(n_free), easy)
-                state = jax.device_get(_working_set.step(operator, problem, state, plan))
-            results.append(state)
-        return jax.tree.map(lambda *leaves: np.stack(leaves), *results)
-
-    return advance

@@ -1,22 +1,19 @@
-"""Where the driver's kernel values come from.
+"""Where the driver's kernel values come from."""
 
-A source serves batches of problems. ``rows[p]`` lists the rows of problem p, and all other indices
-are positions in that list.
-"""
-
+from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from jaxclf.kernels import Kernel
-from jaxclf.svc._working_set import Advance
+from jaxclf.svc._advance import Advance
 
 
 class Scales(NamedTuple):
     """The rounding error in kernel values, in epsilons, for each row and its padding."""
 
     worst: np.ndarray
-    """Against any other row."""
+    """Against any other row; infinite if that is not known."""
     own: np.ndarray
     """Against a row of its own size."""
     typical: float
@@ -28,6 +25,18 @@ def scales_of(kernel: Kernel, norms: np.ndarray, n_rows: int) -> Scales:
     return Scales(kernel.error_scale(norms, norms.max()), own, np.median(own[:n_rows]))
 
 
+Products = Callable[[np.ndarray, np.ndarray], np.ndarray]
+"""From a mask and β, Kβ in float64 where the mask is set; other entries mean nothing."""
+
+
+class Access(NamedTuple):
+    """The kernel values of one batch of problems. Indices are positions in a problem's rows."""
+
+    solver: Callable[[np.dtype, bool], Advance]
+    """For a dtype, and for easy problems or not."""
+    products: Products
+
+
 class Source(Protocol):
     n_rows: int
     scales: Scales
@@ -35,15 +44,14 @@ class Source(Protocol):
     """Whether ``scales`` hold in float32 too."""
     workers: int
     """Threads that may use the source at once."""
-    row_width: int
-    """Numbers that a problem holds on the device for each of its rows."""
     masks_rows: bool
     """Whether every problem must list all rows, in order, and mask those it does not use."""
 
-    def solver(self, rows: np.ndarray, dtype: np.dtype, easy: bool) -> Advance: ...
+    def row_width(self, n_rows: int) -> int:
+        """Numbers that a problem of so many rows holds on the device, for each of them."""
 
-    def products(self, rows: np.ndarray, wanted: np.ndarray, beta: np.ndarray) -> np.ndarray:
-        """Kβ in float64 where ``wanted``; other entries mean nothing."""
+    def access(self, rows: np.ndarray) -> Access:
+        """``rows[p]`` lists the rows of problem p."""
 
 
 class Limits(NamedTuple):

@@ -7,7 +7,6 @@ into every working set.
 import numpy as np
 
 from jaxclf._tuning import svc as tuning
-from jaxclf.svc._batches import Task
 
 
 def find_twins(X: np.ndarray, codes: np.ndarray) -> np.ndarray | None:
@@ -24,14 +23,17 @@ def find_twins(X: np.ndarray, codes: np.ndarray) -> np.ndarray | None:
     return np.where(equal, twins, np.arange(len(X)))
 
 
-def merge(task: Task, twins: np.ndarray) -> Task:
-    rows, first, group = np.unique(twins[task.rows], return_index=True, return_inverse=True)
-    return Task(rows, task.y[first], np.bincount(group, task.C), np.bincount(group, task.beta))
+def merge(values: np.ndarray, twins: np.ndarray) -> np.ndarray:
+    """Along the last axis, move each row's value onto its first twin's."""
+    sums = [np.bincount(twins, row, len(twins)) for row in values.reshape(-1, len(twins))]
+    return np.reshape(sums, values.shape)
 
 
-def share_out(beta: np.ndarray, task: Task, twins: np.ndarray) -> np.ndarray:
-    """The merged task's β for the rows of ``task``, in proportion to their costs."""
-    group = np.unique(twins[task.rows], return_inverse=True)[1]
-    costs = np.where(np.isinf(task.C), 1, task.C)
+def share_out(
+    coefficients: np.ndarray, C: float, weights: np.ndarray, twins: np.ndarray
+) -> np.ndarray:
+    """Merged rows' coefficients, dealt to their copies in proportion to their weights."""
+    unit = 1.0 if np.isinf(C) else C
+    totals = unit * merge(weights, twins)
     # Dividing first keeps a row on its bound exactly.
-    return (beta / np.bincount(group, costs))[group] * costs
+    return (coefficients / np.where(totals > 0, totals, 1))[:, twins] * (unit * weights)

@@ -19,7 +19,7 @@ from jaxclf._tuning import svc as tuning
 from jaxclf._tuning.svc import Plan
 from jaxclf._types import Numeric
 from jaxclf.svc import _exact_steps, _qp
-from jaxclf.svc._operators import Operator, Stored, largest
+from jaxclf.svc._operators import Computed, Operator, Stored, largest
 from jaxclf.svc._optimality import add_within, is_free, margin_is_lost, midpoint
 from jaxclf.svc._qp import Problem
 
@@ -37,10 +37,6 @@ class State(NamedTuple):
     """Σ|change| over all steps, which the gradient's rounding error grows with."""
     steps: Numeric
     stuck: Numeric
-
-
-Advance = Callable[[Problem, State, int], State]
-"""Runs a batch of problems for at most so many working sets each."""
 
 
 def init(problem: Problem) -> State:
@@ -81,10 +77,16 @@ def step(operator: Operator, problem: Problem, state: State, plan: Plan) -> Stat
     if innermost:
         delta, steps = _solve_block(operator.block(rows, rows), part, plan.check_every)
     else:
-        inner = Stored(operator.block(rows, rows)) if plan.store_shortlist else operator.take(rows)
+        inner = _shortlisted(operator, rows, plan.store_shortlist)
         delta, steps = _solve_shortlist(inner, part, plan._replace(sizes=plan.sizes[1:]))
     x, delta = _move(problem, state.x, rows, delta)
     return _record(problem, state, x, recent, delta, operator.matvec(rows, delta, plan.tile), steps)
+
+
+def _shortlisted(operator: Operator, rows: Array, store: bool) -> Operator:
+    if isinstance(operator, Computed) and not store:
+        return operator.take(rows)
+    return Stored(operator.block(rows, rows))
 
 
 @functools.partial(jax.jit, static_argnames=["size", "aim"])

@@ -6,7 +6,7 @@ from sklearn.exceptions import FitFailedWarning
 from sklearn.model_selection import GridSearchCV, GroupKFold, ShuffleSplit
 
 from jaxclf import SVCCV
-from tests.svc.oracles import gram, overlapping
+from tests.svc.oracles import assert_converged, gram, overlapping
 
 
 @pytest.mark.parametrize(
@@ -31,6 +31,22 @@ def test_results_are_a_grid_searchs(n_classes, search, shared, given):
         assert_allclose(ours.cv_results_[name], theirs.cv_results_[name], atol=1e-12)
     assert ours.best_params_ == theirs.best_params_
     assert_array_equal(ours.predict(X), theirs.predict(X))
+
+
+@pytest.mark.parametrize("copies", [1, 2])
+def test_every_fit_along_C_converges_in_float64(copies):
+    X, y = (np.concatenate(copies * [part]) for part in overlapping(60 // copies, 2, 3))
+    splits = [(np.flatnonzero(np.arange(60) % 4 != f), np.arange(f, 60, 4)) for f in (0, 1)]
+    seen = []
+
+    def score(model, queries, _):
+        seen.append((model, np.arange(60) % 4 != (queries[0] != X[0]).any()))
+        return 0.0
+
+    SVCCV([0.01, 1, 0.1, 1, 100], [0.3, 2.0], cv=splits, scoring=score).fit(X, y)
+    assert len({(model.C, model.gamma) for model, _ in seen}) == 8
+    for model, trained_on in seen:
+        assert_converged(model, gram(X, X, gamma=model.gamma), y, trained_on)
 
 
 def test_a_setting_that_cannot_be_fitted_loses():

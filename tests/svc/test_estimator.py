@@ -66,8 +66,10 @@ def test_an_unscaled_table_with_the_linear_kernel():
 
 
 @pytest.mark.parametrize(("n_rows", "n_features"), [(4200, 5), (500, 200), (4200, 200)])
-def test_large_problems_on_each_path(n_rows, n_features):
+def test_large_problems_on_each_path(n_rows, n_features, monkeypatch):
     """A shortlist of rows, a stored matrix, and a row cache too small for its rows."""
+    monkeypatch.setattr("jaxclf._tuning.svc.SHORTLIST_FROM", 4096)
+    monkeypatch.setattr("jaxclf._tuning.svc.PRODUCT_WORK", 1e7)
     X, y = overlapping(n_rows, n_features)
     model = SVC(cache_size=12).fit(X, y)
     K = gram(X, X, gamma=model._gamma)
@@ -75,6 +77,43 @@ def test_large_problems_on_each_path(n_rows, n_features):
     values = K[:, model.support_] @ model.dual_coef_[0] + model.intercept_
     assert_allclose(model.decision_function(X), values, atol=1e-9)
     assert_array_equal(model.predict(X), values > 0)
+
+
+@pytest.mark.parametrize("sent_whole", [0, 2048])
+@pytest.mark.parametrize(
+    "form",
+    [
+        np.array,
+        np.asfortranarray,
+        np.float32,
+        lambda K: (100 * K).astype(np.int16),
+        lambda K: K + np.triu(K, 1) / 10 - np.tril(K, -1) / 10,
+    ],
+)
+def test_a_precomputed_matrix_in_any_form(form, sent_whole, monkeypatch):
+    monkeypatch.setattr("jaxclf._tuning.svc.HOST_PROBLEM_SENT_WHOLE", sent_whole)
+    monkeypatch.setattr("jaxclf._tuning.svc.MATRIX_TILE", 200)
+    X, y = overlapping(40, 2, 3)
+    K = form(gram(X, X))
+    model = SVC(kernel="precomputed", tol=1e-7).fit(K, y)
+    assert_converged(model, (np.float64(K) + K.T) / 2, y)
+
+
+def test_large_kernel_values_that_a_sample_of_rows_misses():
+    X, y = overlapping(120)
+    spike = np.zeros(120)
+    spike[[1, 3, 7]] = 3e3, -2e3, 1e3
+    K = gram(X, X) + np.outer(spike, spike)
+    assert_converged(SVC(kernel="precomputed").fit(K, y), K, y)
+
+
+def test_hundreds_of_small_pairs_some_without_weight():
+    X, y = overlapping(200, 2, 24)
+    weights = np.where(y == 5, 0, np.linspace(0.5, 2, 200))
+    model = SVC(gamma=1, tol=1e-7).fit(X, y, weights)
+    kept = y != 5
+    theirs = svm.SVC(gamma=1, tol=1e-7).fit(X[kept], y[kept], weights[kept])
+    assert_array_equal(model.predict(X), theirs.predict(X))
 
 
 @pytest.mark.parametrize("C", [0.3, np.inf])

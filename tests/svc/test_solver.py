@@ -1,3 +1,5 @@
+import itertools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,6 +12,7 @@ from numpy.testing import assert_allclose
 from jaxclf.svc import _qp
 from jaxclf.svc._momentum import restarted_momentum
 from jaxclf.svc._optimality import balance
+from jaxclf.svc._predictor import _winner_is_sure
 from jaxclf.svc._projection import project
 from jaxclf.svc._row_cache import RowCache
 from tests.svc import oracles
@@ -89,3 +92,18 @@ def test_row_cache_gives_the_product_whatever_it_evicts(capacity):
         rows, delta = rng.permutation(40)[:12], rng.normal(size=12) * (rng.random(12) < 0.8)
         assert_allclose(cache.matvec(rows, delta, None), delta @ K[rows], atol=1e-12)
     assert (len(computed) == 40) == (capacity == 40)
+
+
+def test_a_vote_is_sure_only_if_no_doubtful_sign_can_change_it():
+    pairs = list(itertools.combinations(range(4), 2))
+    values = np.array(list(itertools.product([-1.0, 0.05, 1.0], repeat=6)), np.float32)
+    table = np.zeros((len(values), 4, 4), np.float32)
+    table[:, *np.triu_indices(4, 1)] = values
+    sure = _winner_is_sure(table + table.transpose(0, 2, 1), np.full_like(table, 0.1))
+
+    def winners(row):
+        sides = [p if abs(v) < 0.1 else [p[int(v < 0)]] for p, v in zip(pairs, row, strict=True)]
+        return {np.bincount(votes).argmax() for votes in itertools.product(*sides)}
+
+    assert all(len(winners(row)) == 1 for row in values[sure])
+    assert sure[(np.abs(values) > 0.1).all(1) | (values[:, :3] == 1).all(1)].all()

@@ -1,0 +1,65 @@
+"""Read a kernel matrix where it lies in host memory."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxclf._tuning import svc as tuning
+
+# By bytes in a float: this much is rounding, in the matrix or in the probe.
+_ASYMMETRY = {4: 1e-5, 8: 1e-12}
+
+
+def symmetric(K: np.ndarray) -> np.ndarray:
+    """K's symmetric part, which is all that the dual sees, as rows of floats.
+
+    A probe saves the copy when that is K itself.
+    """
+    K = K.T if K.flags.f_contiguous else K
+    K = np.ascontiguousarray(K, np.float32 if K.dtype == np.float32 else np.float64)
+    probe = np.cos(np.arange(len(K), dtype=K.dtype))
+    with np.errstate(over="ignore", invalid="ignore"):
+        left, right = probe @ K, K @ probe
+        if np.abs(left - right).max() <= _ASYMMETRY[K.itemsize] * np.abs(right).max():
+            return K
+        return np.add(K, K.T, dtype=np.float64) / 2
+
+
+def look_up(K: np.ndarray, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
+    """K[rows, columns], in a third of the time that ``np.ix_`` takes."""
+    if 16 * len(columns) < len(K):
+        return K.take(rows[:, None] * np.intp(len(K)) + columns)
+    block = np.empty((len(rows), len(columns)), K.dtype)
+    for tile in _tiles(len(rows), len(K)):
+        K[rows[tile]].take(columns, 1, block[tile], mode="wrap")  # "raise" would buffer
+    return block
+
+
+def weighted_rows(matrix: np.ndarray, rows: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """``weights @ matrix[rows]``, in the more precise of their dtypes."""
+    total = np.zeros(matrix.shape[1], np.result_type(matrix, weights))
+    for tile in _tiles(len(rows), len(total)):
+        total += weights[tile] @ matrix[rows[tile]]
+    return total
+
+
+class InPlace(NamedTuple):
+    """The operator of some rows and columns of K."""
+
+    K: np.ndarray
+    own: np.ndarray
+    dtype: np.dtype
+
+    def block(self, rows: Any, columns: Any) -> Any:
+        rows, columns = self.own[np.asarray(rows)], self.own[np.asarray(columns)]
+        return look_up(self.K, rows, columns).astype(self.dtype, copy=False)
+
+    def matvec(self, rows: Any, delta: Any, tile: tuple[int, int]) -> Any:
+        rows, delta = self.own[np.asarray(rows)], np.asarray(delta)
+        change = weighted_rows(self.K, rows[delta != 0], delta[delta != 0])
+        return change[self.own].astype(self.dtype)
+
+
+def _tiles(n_rows: int, width: int) -> list[slice]:
+    height = max(tuning.MATRIX_TILE // width, 1)
+    return [slice(start, start + height) for start in range(0, n_rows, height)]
