@@ -16,7 +16,7 @@ from jaxclf._types import Numeric
 from jaxclf.basis import _network as network
 from jaxclf.basis._chunks import Chunk, map_chunk
 from jaxclf.basis._params import Params
-from jaxclf.basis._scaling import Scaling, unfold
+from jaxclf.basis._scaling import Scaling, unfold, weighted_sums
 
 # From the hidden values and the scores to each kind of answer.
 _KINDS: dict[str, Callable[[Array, Array], Array]] = {
@@ -50,16 +50,17 @@ def suits_single(params: Params, scaling: Scaling) -> bool:
 def for_dense(params: Params, scaling: Scaling) -> Single:
     """What `in_single` takes, from the model for raw rows."""
     scaled = unfold(params, scaling)
-    per_norm = _ROUNDING * np.max(np.linalg.norm(scaled.V, axis=1) @ _output_sizes(params))
+    per_norm = _error(params, np.sqrt(np.einsum("ij,ij->i", scaled.V, scaled.V)))
     centred = dataclasses.replace(scaled, V=params.V)
     return _narrowed(Single(centred, _fixed_error(scaled), scaling.factor, per_norm))
 
 
 def for_sparse(params: Params) -> tuple[Single, np.ndarray, np.ndarray]:
     """What `from_single` takes, Vᵀ, and the error in the scores for each unit of each feature."""
-    per_value = _ROUNDING * _output_sizes(params).max(axis=1) @ np.abs(params.V)
-    single = Single(dataclasses.replace(params, V=None), _fixed_error(params))
-    return _narrowed((single, params.V.T, per_value))
+    rest = Single(dataclasses.replace(params, V=None), _fixed_error(params))
+    per_unit = _ROUNDING * _output_sizes(params).max(axis=1)
+    single, directions, per_unit = _narrowed((rest, params.V.T, per_unit))
+    return single, directions, weighted_sums(np.abs(directions), per_unit)
 
 
 @functools.partial(jax.jit, static_argnames="kind")
@@ -113,7 +114,12 @@ def _in_doubt(F: Array, error: Array) -> Array:
 
 
 def _fixed_error(params: Params) -> float:
-    return _ROUNDING * np.max(np.abs(params.b) + (1 + np.abs(params.c)) @ _output_sizes(params))
+    return _error(params, 1 + np.abs(params.c), np.abs(params.b))
+
+
+def _error(params: Params, unit_sizes: np.ndarray, bias_sizes: Numeric = 0) -> float:
+    """The most that rounding terms of these sizes may add to a score."""
+    return _ROUNDING * np.max(bias_sizes + weighted_sums(_output_sizes(params).T, unit_sizes))
 
 
 def _output_sizes(params: Params) -> np.ndarray:

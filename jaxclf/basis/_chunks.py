@@ -14,7 +14,7 @@ from jax import Array, lax
 from scipy import sparse
 
 from jaxclf._pytrees import pytree, static
-from jaxclf._tiling import aligned_empty, dense, pad_rows
+from jaxclf._tiling import aligned_empty, pad_rows
 from jaxclf._tuning import basis as tuning
 from jaxclf._types import Numeric, Rows
 
@@ -55,18 +55,22 @@ def chunk_of(X: Rows, first: int, height: int, tile: int) -> Chunk:
             return Chunk(X.ravel()[start : start + length], np.int64(offset), shape)
 
     values = aligned_empty((length,), X.dtype)
-    rows = dense(X[first : first + height])
-    for index, target in enumerate(values[: height * width].reshape(shape[0], -1)):
-        target = target.reshape((tile, width), order="F" if by_column else "C")
-        part = rows[index * tile : (index + 1) * tile]
+    matrix = values[: height * width].reshape(height, width)
+    if not is_numpy:
+        sparse_chunk_of(X, first, height, X.dtype).toarray(out=matrix)
+        return Chunk(values, np.int64(0), shape)
+    for start in range(0, height, tile):
+        target = matrix[start : start + tile]
+        target = target.reshape(width, tile).T if by_column else target
+        part = X[first + start : first + start + tile]
         target[: len(part)] = part
         target[len(part) :] = 0
     return Chunk(values, np.int64(0), shape, by_column)
 
 
-def sparse_chunk_of(X: Rows, rows: slice, height: int, dtype: Any) -> sparse.csr_array:
-    """The ``rows`` of CSR ``X``, then empty ones up to ``height``; far sooner than by indexing."""
-    ends = X.indptr[rows.start : rows.stop + 1]
+def sparse_chunk_of(X: Rows, first: int, height: int, dtype: Any) -> sparse.csr_array:
+    """The same rows of a CSR ``X``, kept sparse; this is far quicker than indexing."""
+    ends = X.indptr[first : first + height + 1]
     entries = slice(ends[0], ends[-1])
     ends = pad_rows(ends, height + 1, ends[-1]) - ends[0]
     parts = X.data[entries].astype(dtype), X.indices[entries], ends

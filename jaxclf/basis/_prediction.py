@@ -51,9 +51,9 @@ class Predictor:
         doubtful = np.empty(X.shape[0], bool)
         in_single = self._sparse_single if _is_thin(X) else self._dense_single
 
-        def on_chunk(rows: slice, height: int) -> Array:
-            answers, doubts = in_single(kind, X, rows, height)
-            doubtful[rows] = np.asarray(doubts)[: rows.stop - rows.start]
+        def on_chunk(first: int, height: int) -> Array:
+            answers, doubts = in_single(kind, X, first, height)
+            doubtful[first : first + height] = np.asarray(doubts)[: X.shape[0] - first]
             return answers
 
         answers = self._in_chunks(on_chunk, X, dtype)
@@ -62,15 +62,15 @@ class Predictor:
             answers[rows] = self._precisely(kind, X[rows], dtype)
         return answers
 
-    def _dense_single(self, kind: str, X: Rows, rows: slice, height: int) -> tuple[Array, Array]:
+    def _dense_single(self, kind: str, X: Rows, first: int, height: int) -> tuple[Array, Array]:
         tile = rows_within(self._sizes.query_tile_values, self._params)
-        chunk = chunk_of(X, rows.start, height, max(tile, tuning.SMALLEST_QUERY_TILE))
+        chunk = chunk_of(X, first, height, max(tile, tuning.SMALLEST_QUERY_TILE))
         return _answers.in_single(kind, self._for_dense, self._centre, chunk)
 
-    def _sparse_single(self, kind: str, X: Rows, rows: slice, height: int) -> tuple[Array, Array]:
+    def _sparse_single(self, kind: str, X: Rows, first: int, height: int) -> tuple[Array, Array]:
         single, directions, error_per_value = self._for_sparse
         with np.errstate(over="ignore"):  # such rows come out as doubtful
-            chunk = sparse_chunk_of(X, rows, height, np.float32)
+            chunk = sparse_chunk_of(X, first, height, np.float32)
         # SciPy adds a row's terms one after another, so its rounding grows with their number.
         growth = 1 + np.sqrt(np.diff(chunk.indptr), dtype=np.float32) / tuning.ROUNDING_ALLOWANCE
         errors = growth * (abs(chunk) @ error_per_value)
@@ -79,21 +79,21 @@ class Predictor:
     def _precisely(self, kind: str, X: Rows, dtype: np.dtype) -> np.ndarray:
         _require_finite(X)
 
-        def on_dense(rows: slice, height: int) -> Array:
-            wide = pad_rows(dense(X[rows]).astype(np.float64, copy=False), height)
-            return _answers.in_double(kind, self._double, self._centre, wide)
+        def on_dense(first: int, height: int) -> Array:
+            rows = dense(X[first : first + height]).astype(np.float64, copy=False)
+            return _answers.in_double(kind, self._double, self._centre, pad_rows(rows, height))
 
-        def on_sparse(rows: slice, height: int) -> Array:
+        def on_sparse(first: int, height: int) -> Array:
             directions, rest = self._sparse_double
-            chunk = sparse_chunk_of(X, rows, height, np.float64)
+            chunk = sparse_chunk_of(X, first, height, np.float64)
             return _answers.from_double(kind, rest, chunk @ directions)
 
         return self._in_chunks(on_sparse if _is_thin(X) else on_dense, X, dtype)
 
     def _in_chunks(
-        self, function: Callable[[slice, int], Array], X: Rows, dtype: np.dtype
+        self, function: Callable[[int, int], Array], X: Rows, dtype: np.dtype
     ) -> np.ndarray:
-        """Join the results of ``function(rows, padded_height)``, run on several chunks at once."""
+        """Join each ``function(first_row, height)``, run on threads. The last height is padded."""
         n_rows, params = X.shape[0], self._params
         if _is_thin(X):  # its features take no room, but it is not cut into tiles
             params = dataclasses.replace(params, V=params.V[:, :0])
@@ -107,7 +107,7 @@ class Predictor:
             count = min(full, n_rows - first)
             with working_on(device):
                 height = power_of_two(max(count, tuning.SMALLEST_TILE))
-                return np.asarray(function(slice(first, first + count), height))[:count]
+                return np.asarray(function(first, height))[:count]
 
         firsts = range(0, n_rows, full)
         with thread_map(run, firsts, tuning.query_threads(len(firsts))) as parts:

@@ -65,13 +65,18 @@ def fold(params: Params, scaling: Scaling) -> Params:
     """The float64 parameters for raw rows, from those for scaled rows."""
     b, w, c = (np.array(leaf, np.float64) for leaf in (params.b, params.w, params.c))
     V = params.V * scaling.factor
-    return Params(b, w, c - V @ scaling.centre, V, params.activation)
+    return Params(b, w, c - weighted_sums(V, scaling.centre), V, params.activation)
 
 
 def unfold(params: Params, scaling: Scaling) -> Params:
     """The inverse of `fold`."""
     V = params.V * _reciprocal(scaling.factor)
-    return dataclasses.replace(params, c=params.c + params.V @ scaling.centre, V=V)
+    return dataclasses.replace(params, c=params.c + weighted_sums(params.V, scaling.centre), V=V)
+
+
+def weighted_sums(rows: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """``rows @ weights`` without BLAS, whose threads would go on spinning on XLA's cores."""
+    return np.einsum("ij,j->i", rows, weights)
 
 
 def refusing_overflow() -> np.errstate:
@@ -114,17 +119,12 @@ def _moments_in_place(
     unit = _reciprocal(widest, _NOISE * np.abs(usual))
     columns *= unit[:, None]
     unusual = columns != 0
-    mean = _weighted_sums(columns, shares)
+    mean = weighted_sums(columns, shares)
     columns -= mean[:, None]
-    variance = _weighted_sums(np.square(columns, out=columns), shares)
-    variance *= np.maximum(tuning.RAREST_SHARE * _reciprocal(_weighted_sums(unusual, shares)), 1)
+    variance = weighted_sums(np.square(columns, out=columns), shares)
+    variance *= np.maximum(tuning.RAREST_SHARE * _reciprocal(weighted_sums(unusual, shares)), 1)
     factor = unit * _reciprocal(np.sqrt(variance))
     return usual + mean * widest, factor, np.count_nonzero(unusual, axis=1)
-
-
-def _weighted_sums(columns: np.ndarray, shares: np.ndarray) -> np.ndarray:
-    # Not by BLAS, whose own threads would spin against ours and then against XLA's.
-    return np.einsum("ij,j->i", columns, shares)
 
 
 def _ignore_outliers(departures: np.ndarray) -> np.ndarray:
