@@ -12,7 +12,7 @@ from jax import Array, lax
 from jaxclf._tuning import BUCKETS_PER_DOUBLING, COARSE_BUCKETS_UP_TO
 from jaxclf._types import Rows
 
-_ALIGNMENT = 64  # bytes
+ALIGNMENT = 64  # bytes
 
 
 def power_of_two(n: int) -> int:
@@ -35,8 +35,8 @@ def bucket(n: int, smallest: int = 1) -> int:
 def aligned_empty(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
     """An uninitialised array that ``jax.device_put`` shares with a CPU, and does not copy."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
-    buffer = np.empty(size + _ALIGNMENT, np.uint8)
-    return buffer[-buffer.ctypes.data % _ALIGNMENT :][:size].view(dtype).reshape(shape)
+    buffer = np.empty(size + ALIGNMENT, np.uint8)
+    return buffer[-buffer.ctypes.data % ALIGNMENT :][:size].view(dtype).reshape(shape)
 
 
 def dense(X: Rows) -> Rows:

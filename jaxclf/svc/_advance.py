@@ -8,10 +8,10 @@ import jax
 import numpy as np
 from jax import lax
 
-from jaxclf._compiling import driver_jit
 from jaxclf._tuning import svc as tuning
 from jaxclf._tuning.svc import Plan
 from jaxclf.svc import _working_set
+from jaxclf.svc._compiling import driver_jit
 from jaxclf.svc._operators import Operator
 from jaxclf.svc._optimality import is_free
 from jaxclf.svc._qp import Problem

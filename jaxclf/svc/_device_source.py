@@ -9,12 +9,12 @@ import numpy as np
 from jax import Array, lax
 from jax.sharding import Mesh
 
-from jaxclf._compiling import driver_jit
 from jaxclf._tiling import pad_rows, power_of_two, round_up
 from jaxclf._tuning import svc as tuning
 from jaxclf.kernels import Kernel, Linear
 from jaxclf.svc import _host_kernels
 from jaxclf.svc._advance import Advance, compiled, for_each, stepped
+from jaxclf.svc._compiling import driver_jit
 from jaxclf.svc._frames import DirectRBF, framed
 from jaxclf.svc._operators import Computed, Operator, Stored, sum_chunks
 from jaxclf.svc._row_cache import RowCache

@@ -15,7 +15,6 @@ from jax import Array, lax
 from jax.sharding import Mesh
 from scipy import sparse
 
-from jaxclf._compiling import driver_jit
 from jaxclf._products import matmul
 from jaxclf._sharding import map_shards, place_rows
 from jaxclf._tiling import dense, round_up, stream_rows
@@ -36,8 +35,9 @@ def pair_values(table: Any) -> Any:
 
 
 def _votes(table: Any) -> Any:
-    row, column = np.indices(table.shape[1:])
-    return (((table > 0) == (row < column)) & (row != column)).sum(2)
+    row, column = np.indices(table.shape[1:], np.int32)
+    # The table is symmetric, and a sum over its rows is vector code.
+    return (((table > 0) == (column < row)) & (row != column)).sum(1, dtype=np.int32)
 
 
 def winner(table: Any) -> Any:
@@ -47,8 +47,10 @@ def winner(table: Any) -> Any:
 
 def _winner_is_sure(table: Array, error: Array) -> Array:
     """Whether the same class wins, whichever way the values within ``error`` of 0 fall."""
-    classes = np.arange(table.shape[1])
-    favour = error * np.sign(classes - classes[:, None]).astype(error.dtype)
+    if table.shape[1] == 2:
+        return jnp.abs(table[:, 0, 1]) > error[:, 0, 1]
+    classes = np.arange(table.shape[1], dtype=np.int32)
+    favour = error * np.sign(classes[:, None] - classes).astype(error.dtype)
     # Scaled, with the tie-break in the last digit.
     fewest, most = (_votes(table + sign * favour) * len(classes) - classes for sign in (-1, 1))
     return ((most >= fewest.max(1, keepdims=True)).sum(1) == 1) & (error < np.inf).all((1, 2))
@@ -173,7 +175,7 @@ class Predictor:
         return _Expansion(frame, tiles, machine.intercepts[self._pairs], masses + masses.T)
 
 
-@functools.partial(driver_jit, static_argnames=["summary", "dtype"])
+@functools.partial(jax.jit, static_argnames=["summary", "dtype"])
 def _summarise(
     expansion: _Expansion, X: Array, summary: Summary, dtype: np.dtype
 ) -> tuple[Array, Array]:
