@@ -12,6 +12,8 @@ class Sizes(NamedTuple):
     """Most queries in one compiled call; preparing a tile of rows is shared among them."""
     row_tile: int
     """Rows scored at once. On a CPU their scores should stay in cache until they are reduced."""
+    row_tile_values: int
+    """Their coordinates at most, since a tile is copied or sketched before it is scored."""
     sketched_values: int
     """Coordinates sketched at once in a fit, which passes over them several times."""
     rescored_values: int
@@ -36,6 +38,7 @@ def sizes() -> Sizes:
         return Sizes(
             query_tile=512,
             row_tile=1024,
+            row_tile_values=2**22,
             sketched_values=2**17,
             rescored_values=2**16,
             candidate_bytes=12 * 2**20,
@@ -48,6 +51,7 @@ def sizes() -> Sizes:
     return Sizes(
         query_tile=2048,
         row_tile=2**15,
+        row_tile_values=2**27,
         sketched_values=2**25,
         rescored_values=2**25,
         candidate_bytes=2**29,
@@ -103,15 +107,17 @@ GIVE_UP_BELOW = 0.4
 ROW_COST = 13
 GROUP_COST = 1.5
 LARGEST_GROUP = 64
-# Up to this many coordinates in all, rescoring every row is as quick as any shortlist.
-EXHAUSTIVE_VALUES = 2**11
+# Up to this many units, rescoring every row is as quick as any shortlist.
+EXHAUSTIVE_COST = 2**12
 # Up to this many, it is too quick for a second, wider shortlist to repay its compilation.
-EXHAUSTIVE_RETRY_VALUES = 2**17
+EXHAUSTIVE_RETRY_COST = 2**17
 # With fewer features or coordinates, the products are too small a share for bfloat16 to pay.
 NARROW_FROM_FEATURES = 32
 NARROW_FROM_VALUES = 2**19
 # Rows that the sketch's centre and scale are taken from.
 SKETCH_SAMPLE = 32
+# Up to this many features, a row's squared length is added soonest as a column of the product.
+FOLDED_FEATURES = 16
 # The most features added to a tile of direct differences in one pass over it.
 FEATURES_PER_PASS = 16
 # Higher powers of differences would vanish in float32, so rows are scored by the largest instead.
@@ -126,12 +132,16 @@ INSERTION_SLOTS = 16
 # Boxes
 
 # For each number of features, the rows from which boxes beat scoring every row by a product.
-BOXES_FROM_ROWS = {1: 2**13, 2: 2**14, 3: 2**15, 4: 2**16, 5: 2**18, 6: 2**19}
+BOXES_FROM_ROWS = {1: 2**10, 2: 2**10, 3: 2**12, 4: 2**15, 5: 2**18, 6: 2**19}
 # The same for other powers than 2, which score rows more slowly.
-OTHER_BOXES_FROM_ROWS = {1: 2**11, 2: 2**12, 3: 2**13, 4: 2**14, 5: 2**15, 6: 2**16}
+OTHER_BOXES_FROM_ROWS = {1: 2**10, 2: 2**10, 3: 2**12, 4: 2**14, 5: 2**15, 6: 2**16}
 # The ball around k neighbours nearly always meets no more leaves than a cube of them whose side is
 # this many leaves longer than its own.
 BOX_OVERHANG = 1.3
+# The time follows the number of leaves opened, so that is rounded up less than a sketch's groups.
+BOX_WIDTH_STEP = 2
+# Boxes hold no tile of scores, so a call takes more queries.
+BOX_QUERY_TILE = 1024
 # Rows in the smallest boxes, and boxes in each larger one.
 LEAF_ROWS = 8
 BOX_FANOUT = 8
@@ -143,7 +153,7 @@ SPREAD_SAMPLE = 32
 
 # From this many rows, REPEAT_SAMPLE × √rows of them are sampled. That shows about 32 repeats for
 # each copy of a typical row, and two copies are enough to overflow a first shortlist.
-REPEATS_FROM_ROWS = 2**11
+REPEATS_FROM_ROWS = 2**10
 REPEAT_SAMPLE = 8
 SAMPLED_REPEATS = 64
 

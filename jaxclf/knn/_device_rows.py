@@ -6,14 +6,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from scipy import sparse
 
 from jaxclf._sharding import mesh_for, place_rows
-from jaxclf._tiling import aligned_empty, bucket, dense, round_up
+from jaxclf._tiling import bucket, dense, round_up
 from jaxclf._tuning import knn as tuning
 from jaxclf._types import Rows
 from jaxclf.knn import _search
 from jaxclf.knn._boxes import fit_boxes
+from jaxclf.knn._copies import copy_rows, held_dtype
 from jaxclf.knn._metrics import Metric
 from jaxclf.knn._plans import Plan, boxes_pay, row_tile
 from jaxclf.knn._rungs import Answer, Rung
@@ -23,9 +23,6 @@ _attempt = jax.jit(_search.attempt, static_argnames=("plan", "dtype"))
 _in_order = jax.jit(_search.in_order)
 _fit_sketches = jax.jit(_search.fit_sketches, static_argnames="metric")
 
-# Below this, differences reach float32's subnormal numbers, which XLA reads as 0.
-_SMALLEST_FLOAT32_SCALE = 1e-20
-
 
 class DeviceRows:
     """An index over a copy of ``rows``."""
@@ -34,22 +31,22 @@ class DeviceRows:
     """That copy, unless it has been put in another order."""
 
     def __init__(self, rows: Rows, metric: Metric, device: Any):
-        n_rows = rows.shape[0]
+        n_rows, dtype = rows.shape[0], held_dtype(rows)
         mesh = mesh_for(device)
         n_shards = 1 if mesh is None else mesh.size
         size = bucket(-(-n_rows // n_shards), tuning.SMALLEST_ROW_BUCKET)
-        size = n_shards * round_up(size, row_tile(size))
+        size = n_shards * round_up(size, row_tile((size, rows.shape[1])))
 
         if mesh is None and boxes_pay(metric, rows.shape):
             rows = dense(rows)
             boxes = fit_boxes(metric, rows, size)
-            padded = _padded_copy(rows.take(boxes.order[:n_rows], axis=0), size)
+            padded = copy_rows(rows.take(boxes.order[:n_rows], axis=0), dtype, size)
             self._index = Index(
                 place_rows(padded, None), jnp.int32(n_rows), None, jax.device_put(boxes), *metric
             )
             self.copy = None
         else:
-            padded = _padded_copy(rows, size)
+            padded = copy_rows(rows, dtype, size)
             placed = place_rows(padded, mesh)
             sketches = _fit_sketches(placed, np.int32(n_rows), metric)
             self._index = Index(placed, jnp.int32(n_rows), sketches, None, *metric)
@@ -72,24 +69,3 @@ class DeviceRows:
         if ordered or len(best.indices.sharding.device_set) > 1:
             best = _in_order(best)
         return Neighbors(*(np.asarray(part)[:, :k] for part in best)), np.asarray(decided)
-
-
-def held_dtype(rows: Rows) -> np.dtype:
-    """A dtype that converts to its float without loss; JAX makes every integer float32."""
-    if rows.dtype == np.float32:
-        scale = abs(rows[:: max(rows.shape[0] // tuning.SKETCH_SAMPLE, 1)]).max()
-        return np.dtype(np.float64 if 0 < scale < _SMALLEST_FLOAT32_SCALE else np.float32)
-    if rows.dtype.itemsize > 2:
-        return np.dtype(np.float64)
-    return np.dtype(np.uint8) if rows.dtype == bool else rows.dtype
-
-
-def _padded_copy(rows: Rows, size: int) -> np.ndarray:
-    n_rows, n_features = rows.shape
-    padded = aligned_empty((size, n_features), held_dtype(rows))
-    if sparse.issparse(rows):
-        rows.astype(padded.dtype, copy=False).toarray(out=padded[:n_rows])
-    else:
-        padded[:n_rows] = rows
-    padded[n_rows:] = 0
-    return padded

@@ -1,22 +1,18 @@
 """The host side of the search: choose how the rows are searched, and answer queries in blocks."""
 
-import dataclasses
-import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 from scipy import sparse
 
 from jaxclf._devices import working_on
-from jaxclf._threads import thread_map
 from jaxclf._tiling import is_thin, power_of_two
 from jaxclf._tuning import knn as tuning
 from jaxclf._types import Rows
-from jaxclf.knn._device_rows import DeviceRows, held_dtype
+from jaxclf.knn._copies import copy_rows, held_dtype
+from jaxclf.knn._device_rows import DeviceRows
 from jaxclf.knn._host_metrics import by_host_metric
 from jaxclf.knn._host_select import nearest_entries, one_rung
 from jaxclf.knn._metrics import INFINITE_DISTANCE, NAMES, NAN_DISTANCE, Metric, MetricLike, resolve
@@ -25,18 +21,7 @@ from jaxclf.knn._rungs import Ladder, climb
 from jaxclf.knn._search import Neighbors
 from jaxclf.knn._sparse_rows import among_sparse_rows
 from jaxclf.knn._stretched import with_shortlists
-
-
-@dataclasses.dataclass(frozen=True)
-class _Function:
-    """A caller's metric, which reuses compiled code for as long as it lowers to one program."""
-
-    call: Callable[..., Any] = dataclasses.field(compare=False)
-    identity: int
-    program: str
-
-    def __call__(self, a: Any, b: Any) -> Any:
-        return self.call(a, b)
+from jaxclf.knn._traceable import traceable
 
 
 class Searcher:
@@ -55,7 +40,7 @@ class Searcher:
             traced = _traced_metric(metric, options, X.shape[1])
             is_wide = is_thin(X, tuning.DENSE_GROWTH) and math.prod(X.shape) > tuning.DENSE_VALUES
             if traced is None or metric == "precomputed" or is_wide:
-                self.rows = _copy(X)
+                self.rows = X.copy() if sparse.issparse(X) else copy_rows(X, X.dtype)
                 self._ladder = _on_host(self.rows, metric, options, traced, device)
             else:
                 self.rows, self._ladder = _on_device(X, traced, device)
@@ -94,11 +79,14 @@ class Searcher:
 
 def _on_device(X: Rows, metric: Metric, device: Any) -> tuple[Rows, Ladder]:
     """A copy of ``X``, and a ladder that shares its memory where it can."""
-    if (repeats := find_repeats(X)) is not None:
-        ladder = with_repeats(DeviceRows(X[repeats.firsts], metric, device).ladder, repeats)
-        return X.copy() if sparse.issparse(X) else X.astype(held_dtype(X)), ladder
-    held = DeviceRows(X, metric, device)
-    return X.copy() if sparse.issparse(X) or held.copy is None else held.copy, held.ladder
+    repeats = find_repeats(X)
+    held = DeviceRows(X if repeats is None else X[repeats.firsts], metric, device)
+    ladder = held.ladder if repeats is None else with_repeats(held.ladder, repeats)
+    if sparse.issparse(X):
+        return X.copy(), ladder
+    if repeats is None and held.copy is not None:
+        return held.copy, ladder
+    return copy_rows(X, held_dtype(X)), ladder
 
 
 def _on_host(
@@ -117,31 +105,11 @@ def _on_host(
 
 def _traced_metric(metric: MetricLike, options: dict[str, Any], n_features: int) -> Metric | None:
     """The metric for the device, or None if only NumPy or SciPy can compute it."""
-    if not callable(metric):
-        is_ours = metric in NAMES and options.get("w") is None
-        return resolve(metric, options.get("p", 2)) if is_ours else None
-    function = functools.partial(metric, **options)
-    point = jax.ShapeDtypeStruct((n_features,), jnp.float64)
-    try:
-        lowered = jax.jit(function).lower(point, point)
-        is_scalar = lowered.out_info.shape == ()
-    except Exception:  # a fault of the function's own will be raised when it meets real points
-        return None
-    return Metric(_Function(function, id(metric), lowered.as_text())) if is_scalar else None
-
-
-def _copy(X: Rows) -> Rows:
-    """Fresh pages cost more than the copying, and several threads are given them sooner."""
-    if sparse.issparse(X) or X.size <= tuning.COPIED_VALUES:
-        return X.copy()
-    copy, step = np.empty(X.shape, X.dtype), max(tuning.COPIED_VALUES // X.shape[1], 1)
-
-    def fill(start: int) -> None:
-        copy[start : start + step] = X[start : start + step]
-
-    with thread_map(fill, range(0, len(X), step), tuning.sizes().threads) as filled:
-        list(filled)
-    return copy
+    if callable(metric):
+        function = traceable(metric, options, n_features)
+        return None if function is None else Metric(function)
+    is_ours = metric in NAMES and options.get("w") is None
+    return resolve(metric, options.get("p", 2)) if is_ours else None
 
 
 def _without(found: Neighbors, own: np.ndarray) -> Neighbors:

@@ -37,15 +37,15 @@ def ladder(metric: Metric, shape: tuple[int, int], k: int, boxed: bool = False) 
     filters: list[Filter] = ["boxes"] if boxed else _sketch_filters(metric, shape)
     width = _first_width(filters[0], k, slots, n_features) if filters else n_rows
     plans: list[Plan] = []
-    worthwhile_from = tuning.EXHAUSTIVE_VALUES
-    while n_rows * n_features > worthwhile_from:
-        group = tuning.LEAF_ROWS if boxed else min(_group_size(shape, width), row_tile(n_rows))
+    worthwhile_from = tuning.EXHAUSTIVE_COST
+    while n_rows * (n_features + tuning.ROW_COST) > worthwhile_from:
+        group = tuning.LEAF_ROWS if boxed else min(_group_size(shape, width), row_tile(shape))
         if 2 * width * group > n_rows:
             break
         kind = filters[min(len(plans), len(filters) - 1)]
         rescale = boxed or metric.p != 2 or len(plans) > 0
         plans.append(_sized_plan(shape, kind, slots, width, group, rescale))
-        width, worthwhile_from = width * tuning.WIDENING, tuning.EXHAUSTIVE_RETRY_VALUES
+        width, worthwhile_from = width * tuning.WIDENING, tuning.EXHAUSTIVE_RETRY_COST
     return [*plans, _sized_plan(shape, "none", slots, n_rows, 1, rescale=True)]
 
 
@@ -57,9 +57,10 @@ def _sized_plan(
     # Selection holds a few copies of the candidates, and of the runs or boxes they come from.
     n_values = width * (1 if kind == "none" else max(group, tuning.SELECTION_FANOUT))
     query_bytes = 28 * n_values + 16 * n_features
-    queries = min(sizes.query_tile, _power_of_two_within(sizes.candidate_bytes / query_bytes))
+    largest = tuning.BOX_QUERY_TILE if kind == "boxes" else sizes.query_tile
+    queries = min(largest, _power_of_two_within(sizes.candidate_bytes / query_bytes))
 
-    rows = row_tile(n_rows)
+    rows = row_tile(shape)
     n_tiles, tile_bytes = -(-n_rows // rows), 4 * queries * rows // group
     n_segments = -(-n_tiles // max(sizes.minima_bytes // tile_bytes, 1))
     segment = max(-(-n_tiles // n_segments), -(-width * group // rows))
@@ -90,12 +91,14 @@ def score_power(metric: Metric) -> float:
     return p if p <= tuning.HIGHEST_SCORE_POWER else math.inf
 
 
-def row_tile(n_rows: int) -> int:
-    return min(tuning.sizes().row_tile, power_of_two(n_rows))
+def row_tile(shape: tuple[int, ...]) -> int:
+    sizes = tuning.sizes()
+    within_cache = _power_of_two_within(sizes.row_tile_values / shape[1])
+    return min(sizes.row_tile, power_of_two(shape[0]), within_cache)
 
 
 def sketched_tile(shape: tuple[int, ...]) -> int:
-    return min(row_tile(shape[0]), _power_of_two_within(tuning.sizes().sketched_values / shape[1]))
+    return min(row_tile(shape), _power_of_two_within(tuning.sizes().sketched_values / shape[1]))
 
 
 def kept_filter(metric: Metric, shape: tuple[int, ...]) -> Filter | None:
@@ -121,7 +124,8 @@ def _sketch_filters(metric: Metric, shape: tuple[int, ...]) -> list[Filter]:
 def _first_width(kind: Filter, k: int, slots: int, n_features: int) -> int:
     if kind == "boxes":
         side = (k / tuning.LEAF_ROWS) ** (1 / n_features) + tuning.BOX_OVERHANG
-        return _bucket(max(int(side**n_features), -(-slots // tuning.LEAF_ROWS)))
+        leaves = max(math.ceil(side**n_features) + 1, -(-slots // tuning.LEAF_ROWS))
+        return _bucket(leaves, tuning.BOX_WIDTH_STEP)
     factor, extra = tuning.FIRST_NARROW_WIDTH if kind == "bfloat16" else tuning.FIRST_WIDTH
     return _bucket(int(factor * k) + extra)
 
@@ -131,8 +135,8 @@ def _group_size(shape: tuple[int, int], width: int) -> int:
     return min(_power_of_two_within(balanced * math.sqrt(2)), tuning.LARGEST_GROUP)
 
 
-def _bucket(width: int) -> int:
-    return round_up(width, max(tuning.WIDTH_STEP, power_of_two(width) // 8))
+def _bucket(width: int, step: int = tuning.WIDTH_STEP) -> int:
+    return round_up(width, max(step, power_of_two(width) // 8))
 
 
 def _power_of_two_within(limit: float) -> int:

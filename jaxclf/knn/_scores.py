@@ -9,10 +9,12 @@ from jax import Array, lax
 from jaxclf._products import matmul
 from jaxclf._pytrees import pytree
 from jaxclf._tiling import pad_rows, round_up
-from jaxclf._tuning.knn import FEATURES_PER_PASS
+from jaxclf._tuning.knn import FEATURES_PER_PASS, FOLDED_FEATURES
 from jaxclf.knn._plans import Plan
 from jaxclf.knn._select import Selection, smallest, take
 
+# Above any real score, and finite, because some products split their factors into parts.
+_PADDING_SCORE = 2.0**126
 BITS = {"float32": "uint32", "bfloat16": "uint16"}
 
 
@@ -23,7 +25,7 @@ class Factors:
     bits: Array
     """The rounded rows, as integers: XLA would widen all of a bfloat16 array to slice it."""
     squares: Array
-    """Their squared lengths; infinite for padding."""
+    """Their squared lengths, or `_PADDING_SCORE`."""
 
 
 def best_groups(
@@ -57,7 +59,7 @@ def best_groups(
 
 def row_factors(dtype: str, rows: Array, is_row: Array) -> Factors:
     rows = narrow(rows) if dtype == "bfloat16" else rows
-    squares = jnp.where(is_row, (rows * rows).sum(axis=1), jnp.inf)
+    squares = jnp.where(is_row, (rows * rows).sum(axis=1), _PADDING_SCORE)
     return Factors(rows.astype(dtype).view(BITS[dtype]), squares)
 
 
@@ -67,9 +69,12 @@ def query_factors(dtype: str, queries: Array) -> Array:
 
 def product_scores(rows: Factors, queries: Array, group: int) -> Array:
     """‖x‖² - 2x·q, as (groups, ``group``, queries)."""
-    products = matmul(rows.bits.view(queries.dtype), queries, jnp.float32)
+    points, shape = rows.bits.view(queries.dtype), (-1, group, queries.shape[1])
+    if len(queries) <= FOLDED_FEATURES and queries.dtype == jnp.float32:
+        points = jnp.concatenate([points, rows.squares[:, None]], axis=1)
+        return matmul(points, pad_rows(queries, len(queries) + 1, 1)).reshape(shape)
     # Added in this shape, the squares join the pass that takes the groups' minima.
-    return products.reshape(-1, group, queries.shape[1]) + rows.squares.reshape(-1, group, 1)
+    return matmul(points, queries, jnp.float32).reshape(shape) + rows.squares.reshape(-1, group, 1)
 
 
 def difference_scores(p: float, queries: Array, rows: Array, is_row: Array) -> Array:

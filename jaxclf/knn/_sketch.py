@@ -6,6 +6,7 @@ docs/knn.md derives the bound.
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -56,6 +57,8 @@ class Sketch:
     scale: Array
     narrowing: Array
     """The farthest that rounding to bfloat16 moves a row's sketch."""
+    longest: Array
+    """The greatest length of a row's sketch."""
     least_magnitude: Array
     is_exact: Array
     """Whether float32 scores the rows without rounding, as it does small integers."""
@@ -76,21 +79,24 @@ def fit_sketch(metric: Metric, rows: Array, n_rows: Array) -> Sketch:
 
     kept = kept_filter(metric, rows.shape)
 
-    def inspect(tile: tuple[Array, Array]) -> tuple[Array, Array, Array, Factors | None]:
+    def inspect(tile: tuple[Array, Array]) -> tuple[Any, ...]:
         points, is_row = tile
         sketched = _project(metric, centre, scale, points)
         return (
             jnp.where(is_row, _length(sketched - narrow(sketched)), 0),
+            jnp.where(is_row, _length(sketched), 0),
             least_magnitudes(points.astype(centre.dtype)),
             _is_exact(metric, scale, points, sketched) | ~is_row,
             None if kept is None else row_factors(kept, sketched, is_row),
         )
 
-    rows = pad_rows(rows, round_up(len(rows), row_tile(len(rows))))
-    narrowing, least, is_exact, factors = map_tiles(
+    rows = pad_rows(rows, round_up(len(rows), row_tile(rows.shape)))
+    narrowing, lengths, least, is_exact, factors = map_tiles(
         inspect, (rows, jnp.arange(len(rows)) < n_rows), sketched_tile(rows.shape)
     )
-    return Sketch(centre, scale, narrowing.max(), least.min(), is_exact.all(), factors)
+    return Sketch(
+        centre, scale, narrowing.max(), lengths.max(), least.min(), is_exact.all(), factors
+    )
 
 
 def shortlist(
@@ -146,15 +152,15 @@ def _scorer(
 def _ceiling(sketch: Sketch, metric: Metric, queries: Array, farthest: Array, plan: Plan) -> Array:
     """The highest score that a row can have if it lies within ``farthest`` of its query."""
     n_features, p = queries.shape[1], score_power(metric)
-    error = math.expm1((2 * n_features + 16) * _ROUNDOFF)
+    error, direct_error = (_sum_error(n_features, dtype) for dtype in (jnp.float32, farthest.dtype))
     if metric.name == "cosine":  # ‖x - q‖² = 2(1 - cos) between directions
-        farthest = jnp.sqrt(2 * farthest + 4 * error * jnp.finfo(farthest.dtype).eps / _ROUNDOFF)
+        farthest = jnp.sqrt(2 * farthest + 8 * direct_error)
         farthest += error
     elif metric.name == "haversine":
         farthest = longest_chord(farthest, sketch.centre.dtype)
     elif metric.name == "sqeuclidean":
         farthest = jnp.sqrt(farthest + n_features * jnp.finfo(farthest.dtype).tiny)
-    reach = (farthest * sketch.scale).astype(jnp.float32) * (1 + error)
+    reach = (farthest * sketch.scale).astype(jnp.float32) * (1 + direct_error + 16 * _ROUNDOFF)
     # Such a row is within size + reach of the centre, which limits how far rounding moved it.
     size = norms(queries, p)
     reach += 4 * _ROUNDOFF * (2 * size + reach) + n_features * _UNDERFLOW
@@ -166,7 +172,13 @@ def _ceiling(sketch: Sketch, metric: Metric, queries: Array, farthest: Array, pl
         row_moved = jnp.minimum(sketch.narrowing, _BFLOAT16_ROUNDOFF * (size + reach))
         reach += (row_moved + _length(queries - narrow(queries))) * (1 + error)
         size = _length(narrow(queries))
-    return reach**2 - size**2 + error * (2 * size + reach) ** 2
+    length = jnp.minimum(size + reach, sketch.longest * (1 + error + 2 * _BFLOAT16_ROUNDOFF))
+    return reach**2 - size**2 + error * (size + length) ** 2
+
+
+def _sum_error(n_features: int, dtype: Any) -> float:
+    """Bounds the error of a sum over the features, in any order, relative to its terms' sizes."""
+    return math.expm1((n_features + 8) * float(jnp.finfo(dtype).eps))
 
 
 def _coordinates(metric: Metric, points: Array) -> Array:

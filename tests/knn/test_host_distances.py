@@ -9,7 +9,8 @@ from scipy import sparse
 from scipy.spatial.distance import cdist
 
 from jaxclf._tuning import knn as tuning
-from jaxclf.knn import _device_rows, _driver
+from jaxclf.knn import _device_rows
+from jaxclf.knn._traceable import traceable
 from tests.knn import oracles
 from tests.knn.oracles import assert_nearest
 from tests.knn.problems import draw, fitted
@@ -126,10 +127,15 @@ def test_a_traced_metric_follows_what_it_closes_over(x64):
     def metric(a, b):
         return function(w, a, b)
 
-    before = _driver._traced_metric(metric, {}, len(w))
-    assert _driver._traced_metric(metric, {}, len(w)) == before
+    before = traceable(metric, {}, len(w))
+    assert traceable(metric, {}, len(w)) == before
     w = np.where(np.arange(1000) == 500, np.nextafter(1, 2), 1)
-    assert _driver._traced_metric(metric, {}, len(w)) != before
+    assert traceable(metric, {}, len(w)) != before
+
+    def calls_back(a, b):
+        return jax.pure_callback(np.dot, jax.ShapeDtypeStruct((), a.dtype), a, b)
+
+    assert traceable(calls_back, {}, 3) != traceable(calls_back, {}, 3)
 
 
 @pytest.mark.parametrize(

@@ -20,6 +20,13 @@ seeds = st.integers(0, 1000)
 select = jax.jit(smallest, static_argnames="slots")
 
 
+@pytest.fixture
+def every_rung(monkeypatch):
+    """Copies of a row stay apart, and wider shortlists are tried however few the rows."""
+    monkeypatch.setattr(tuning, "REPEATS_FROM_ROWS", np.inf)
+    monkeypatch.setattr(tuning, "EXHAUSTIVE_RETRY_COST", 0)
+
+
 def set_sizes(monkeypatch, **changes):
     sizes = tuning.sizes()._replace(**changes)
     monkeypatch.setattr(tuning, "sizes", lambda: sizes)
@@ -45,10 +52,9 @@ def test_search_is_a_brute_force_sort(seed, kind, n_rows, k):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_bfloat16_filter_in_segments(monkeypatch, attempts, kind):
+def test_bfloat16_filter_in_segments(monkeypatch, every_rung, attempts, kind):
     set_sizes(monkeypatch, narrow_products=True, row_tile=256, minima_bytes=2**15)
     monkeypatch.setattr(tuning, "NARROW_FROM_VALUES", 0)
-    monkeypatch.setattr(tuning, "EXHAUSTIVE_RETRY_VALUES", 0)
     X, queries = draw(kind, 2000, 33)
     assert_nearest(fitted(X).kneighbors(queries), oracles.distances(X, queries))
     assert attempts[0].filter == "bfloat16"
@@ -56,18 +62,14 @@ def test_bfloat16_filter_in_segments(monkeypatch, attempts, kind):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_boxes(monkeypatch, attempts, kind):
-    monkeypatch.setitem(tuning.BOXES_FROM_ROWS, 2, 0)
-    monkeypatch.setattr(tuning, "EXHAUSTIVE_RETRY_VALUES", 0)
+def test_boxes(every_rung, attempts, kind):
     X, queries = draw(kind, 2000, 2)
     assert_nearest(fitted(X).kneighbors(queries), oracles.distances(X, queries))
     assert attempts[0].filter == "boxes"
 
 
 @pytest.mark.parametrize("scale", [1e200, 1e-200, 1e-40])
-def test_boxes_beyond_the_range_of_float32(monkeypatch, scale):
-    monkeypatch.setitem(tuning.BOXES_FROM_ROWS, 2, 0)
-    monkeypatch.setattr(tuning, "EXHAUSTIVE_RETRY_VALUES", 0)
+def test_boxes_beyond_the_range_of_float32(every_rung, scale):
     X, queries = draw("heavy tails", 2000, 2)
     found = fitted(X * scale).kneighbors(queries * scale)
     assert_nearest(found, oracles.distances(X, queries) * scale, rtol=1e-10)
