@@ -162,8 +162,6 @@ SAMPLED_REPEATS = 64
 # Sparse rows are made dense if that takes at most this many times what they store, or is small.
 DENSE_GROWTH = 32
 DENSE_VALUES = 2**20
-# A column stored in more than this share of the sparse rows is kept dense too.
-COMMON_COLUMN_SHARE = 1 / 8
 # Distances, or stored values of row pairs, that NumPy or SciPy computes at once.
 HOST_VALUES = 2**19
 # The most queries at once, however few distances each has.

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
+from jaxclf._sparse import products_with, sum_shared
 from jaxclf._tuning import knn as tuning
 from jaxclf._types import Rows
 from jaxclf.knn._host_select import Finder, are_near, nearest_entries, nearest_listed, pairs
@@ -29,14 +30,15 @@ def among_sparse_rows(X: Rows, metric: Metric) -> Finder:
     direct = functools.partial(_power_sums if is_squared else _norms, p=p)
     row_sums = _power_sums(X, p)
     largest_sum = row_sums.max()
-    corrected = _corrected_sums(X, row_sums, p)
+    corrections = _corrections(X, p)
 
     @np.errstate(all="ignore")
     def find(k: int, queries: Rows) -> Neighbors:
         # Σ|x - q|^p is Σ|x|^p + Σ|q|^p, corrected in the columns where both are stored.
         queries = _as_float_csr(queries)
         query_sums = _power_sums(queries, p)
-        sums = corrected(queries)
+        sums = corrections(queries)
+        sums += row_sums
         sums += query_sums[:, None]
         # Few queries have any doubtful pair, and their smallest sum shows which may.
         (suspect,) = np.nonzero(~_is_sound(sums.min(axis=1), query_sums + largest_sum))
@@ -56,11 +58,12 @@ def among_sparse_rows(X: Rows, metric: Metric) -> Finder:
 
 
 def _by_cosine(X: Any) -> Finder:
-    one_plus_products = _products(X, np.ones(X.shape[0]))
+    products = products_with(X)
 
     def find(k: int, queries: Rows) -> Neighbors:
         queries = _directions(queries)
-        matrix = one_plus_products(-queries)
+        matrix = products(-queries)
+        matrix += 1
         if matrix.max() > 2:
             np.minimum(matrix, 2, out=matrix)
         doubtful = pairs(matrix < NEARLY_PARALLEL)
@@ -76,60 +79,19 @@ def _is_sound(result: np.ndarray, terms: np.ndarray) -> np.ndarray:
     return result > np.maximum(_CANCELLATION * terms, _UNDERFLOW)
 
 
-def _corrected_sums(X: Any, row_sums: np.ndarray, p: float) -> Callable[[Any], np.ndarray]:
-    """A function from queries to Σ|x - q|^p - Σ|q|^p."""
+def _corrections(X: Any, p: float) -> Callable[[Any], np.ndarray]:
+    """A function from queries to Σ|x - q|^p - Σ|x|^p - Σ|q|^p."""
     if p == math.inf:
         return lambda queries: np.zeros((queries.shape[0], X.shape[0]))
     if p == 2:
-        products = _products(X, row_sums)
+        products = products_with(X)
         return lambda queries: products(-2 * queries)
     columns = X.T.tocsr()
 
     def correction(x: np.ndarray, q: np.ndarray) -> np.ndarray:
         return np.abs(x - q) ** p - (np.abs(x) ** p + np.abs(q) ** p)
 
-    return lambda queries: _sum_shared(correction, queries, columns) + row_sums
-
-
-def _products(X: Any, offsets: np.ndarray) -> Callable[[Any], np.ndarray]:
-    """A function from queries to ``offsets + queries @ X.T``.
-
-    A few common columns hold most of the work, and a dense column is added many times faster than
-    a sparse one. Each pair is summed in the same order whatever the batch, so equal rows tie.
-    """
-    columns = X.T.tocsr()
-    counts = np.diff(columns.indptr)
-    is_common = counts > tuning.COMMON_COLUMN_SHARE * X.shape[0]
-    common = columns[is_common].toarray()
-    place = (np.cumsum(is_common) - 1).astype(columns.indices.dtype)
-
-    def products(queries: Any) -> np.ndarray:
-        in_common = is_common[queries.indices]
-        before = np.concatenate([[0], np.cumsum(in_common)])[queries.indptr]
-        head = sparse.csr_array(
-            (queries.data[in_common], place[queries.indices[in_common]], before),
-            shape=(queries.shape[0], len(common)),
-        )
-        tail = sparse.csr_array(
-            (queries.data[~in_common], queries.indices[~in_common], queries.indptr - before),
-            shape=queries.shape,
-        )
-        matrix = _sum_shared(np.multiply, tail, columns)
-        if head.nnz:
-            matrix += head @ common
-        matrix += offsets
-        return matrix
-
-    return products
-
-
-def _sum_shared(term: Callable[[Any, Any], Any], queries: Any, columns: Any) -> np.ndarray:
-    """(queries, rows) sums of ``term(x, q)`` over the columns that both store."""
-    shared = columns[queries.indices]
-    terms = term(shared.data, np.repeat(queries.data, np.diff(shared.indptr)))
-    # `toarray` adds up repeated entries, in half the time of a product of sparse matrices.
-    repeated = terms, shared.indices, shared.indptr[queries.indptr]
-    return sparse.csr_array(repeated, shape=(queries.shape[0], columns.shape[1])).toarray()
+    return lambda queries: sum_shared(correction, queries, columns)
 
 
 def _as_float_csr(rows: Rows) -> Any:
