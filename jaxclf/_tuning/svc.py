@@ -78,8 +78,8 @@ FEATURES_PER_EXPONENTIAL = 100
 HOST_PROBLEM_SENT_WHOLE = 2048
 # Rows that the size of a caller's kernel values is estimated from.
 SCALE_SAMPLE = 64
-# Values copied at once out of a matrix in host memory: few enough to stay in cache.
-MATRIX_TILE = 2**17
+# Values that the host takes through several passes: few enough to stay in cache.
+CACHED_TILE = 2**17
 # Kernel values that the host computes at once.
 HOST_TILE = 2**21
 
@@ -144,11 +144,13 @@ def plan(
         shortlist = 2048 if n_rows < 12_000 else 4096 if n_rows < 150_000 else 16_384
         shrinking = shrinking and n_rows > SHORTLIST_FROM
         if easy and small:
-            block = 64 if batched and 96 < n_rows <= 512 else 128
+            block = 64 if batched and 96 < n_rows <= 2048 else 128
         else:
             # A 512-row float32 block about fills a core's second-level cache.
             block = 384 if 512 < n_rows <= SHORTLIST_FROM else 512
-        tile, check_every = (2048, 128 if small else 256), 4 if min(n_rows, block) <= 128 else 8
+        # Few multipliers change in a late set, and only wide rows need a large product.
+        tile = (4096, 64) if n_features <= 32 else (2048, 128 if small else 256)
+        check_every = 4 if min(n_rows, block) <= 128 else 8
         # A step on so few rows is nearly all overhead, which problems in lockstep share.
         lockstep = 8 if batched and n_rows <= 96 else 1
     else:
@@ -200,9 +202,9 @@ def product_tile(n_rows: int, n_features: int) -> int:
     return min(n_rows, 512 if n_rows > SMALL_PROBLEM else 256 if n_features >= 1000 else 64)
 
 
-def host_products(n_rows: int, n_features: int) -> bool:
+def host_products(n_rows: int, n_features: int, n_problems: int) -> bool:
     """Whether data is so small that its float64 checks cost less than compiling them would."""
-    return _on_cpu() and n_rows <= 2048 and n_features <= 64
+    return _on_cpu() and n_rows <= 2048 and n_features <= 64 and n_problems <= 64
 
 
 def host_prediction(work: float) -> bool:

@@ -67,10 +67,9 @@ class DeviceSource:
         return compiled(None, _take_each(operator, rows), plan)
 
     def _products(self, rows: np.ndarray, wanted: np.ndarray, beta: np.ndarray) -> np.ndarray:
-        if not self.masks_rows and tuning.host_products(*self._points.X.shape):
-            X = np.asarray(self._points.X)
-            values = functools.partial(_host_kernels.kernel_values, self.frame.kernel)
-            return _host_kernels.products(lambda a, b: values(X[a], X[b]), rows, wanted, beta)
+        if not self.masks_rows and tuning.host_products(*self._points.X.shape, len(rows)):
+            entries = _host_kernels.entries_of(self.frame.kernel, np.asarray(self._points.X))
+            return _host_kernels.products(entries, rows, wanted, beta)
         n_values = float(wanted.sum(1) @ np.count_nonzero(beta, axis=1))
         work = n_values * (self._points.X.shape[1] + tuning.FEATURES_PER_EXPONENTIAL)
         n_pieces = int(work // tuning.PRODUCT_WORK) + 1

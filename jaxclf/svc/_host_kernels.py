@@ -7,7 +7,10 @@ import numpy as np
 from scipy import sparse
 from scipy.spatial.distance import cdist
 
+from jaxclf._sparse import products_with
+from jaxclf._threads import thread_map
 from jaxclf._tiling import dense, is_thin
+from jaxclf._tuning import cores
 from jaxclf._tuning import svc as tuning
 from jaxclf._types import Rows
 from jaxclf.kernels import RBF, Kernel
@@ -24,16 +27,37 @@ def is_narrow(X: Rows) -> bool:
     return not is_thin(X, tuning.DENSE_CELLS_PER_VALUE)
 
 
-@np.errstate(over="ignore", invalid="ignore")  # callers find and report it
-def kernel_values(kernel: Kernel | Callable[[Any, Any], Any], A: Rows, B: Rows) -> np.ndarray:
-    """The matrix of A's rows against B's: float64, unless a caller's function gives float32."""
+def against(kernel: Kernel | Callable[[Any, Any], Any], B: Rows) -> Callable[[Rows], np.ndarray]:
+    """A function from rows to their kernel values against B's, which are prepared only once.
+
+    Values are float64, unless a caller's function gives float32.
+    """
     if not isinstance(kernel, Kernel):
-        return _checked(kernel(A, B), (A.shape[0], B.shape[0]))
-    if sparse.issparse(B):
-        A, B = (sparse.csr_array(rows, dtype=np.float64) for rows in (A, B))
-        products = (_weighted(A, kernel) @ B.T).toarray()
-        norms = sparse_norms(A, kernel)[:, None], sparse_norms(B, kernel)
-        return kernel.from_products(products, *norms)
+        return lambda A: _checked(kernel(A, B), (A.shape[0], B.shape[0]))
+    if not sparse.issparse(B):
+        return lambda A: _dense_values(kernel, A, B)
+    B = sparse.csr_array(B, dtype=np.float64)
+    times_B, b_norms = products_with(B), sparse_norms(B, kernel)
+
+    def values(A: Rows) -> np.ndarray:
+        A = sparse.csr_array(A, dtype=np.float64)
+        weighted, a_norms = _weighted(A, kernel), sparse_norms(A, kernel)[:, None]
+        result = np.empty((A.shape[0], B.shape[0]))
+
+        @np.errstate(over="ignore", invalid="ignore")  # callers find and report it
+        def fill(tile: slice) -> None:
+            result[tile] = kernel.from_products(times_B(weighted[tile]), a_norms[tile], b_norms)
+
+        parts = cached_tiles(*result.shape)
+        with thread_map(fill, parts, cores() if len(parts) > 2 else 0) as filled:
+            list(filled)
+        return result
+
+    return values
+
+
+@np.errstate(over="ignore", invalid="ignore")
+def _dense_values(kernel: Kernel, A: Rows, B: np.ndarray) -> np.ndarray:
     A, B = (np.asarray(dense(rows), np.float64) for rows in (A, B))
     gamma = np.asarray(1.0 if kernel.gamma is None else kernel.gamma, np.float64)
     if isinstance(kernel, RBF):
@@ -43,12 +67,24 @@ def kernel_values(kernel: Kernel | Callable[[Any, Any], Any], A: Rows, B: Rows) 
     return kernel.from_products((A * gamma) @ B.T, None, None)
 
 
+@np.errstate(over="ignore")
 def sparse_norms(X: Rows, kernel: Kernel) -> np.ndarray:
-    return _weighted(X, kernel).multiply(X).sum(1)
+    squares = _weighted(X, kernel)
+    squares.data *= X.data
+    return squares.sum(1)
+
+
+def entries_of(kernel: Kernel | Callable[[Any, Any], Any], X: Rows) -> Entries:
+    return lambda rows, columns: against(kernel, X[columns])(X[rows])
 
 
 def tiles(rows: np.ndarray, n_columns: int) -> list[np.ndarray]:
     return np.array_split(rows, min(len(rows) * n_columns // tuning.HOST_TILE + 1, len(rows)))
+
+
+def cached_tiles(n_rows: int, width: int) -> list[slice]:
+    height = max(tuning.CACHED_TILE // width, 1)
+    return [slice(start, start + height) for start in range(0, n_rows, height)]
 
 
 def products(

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxclf._tuning import svc as tuning
+from jaxclf.svc._host_kernels import cached_tiles
 
 # By bytes in a float: this much is rounding, in the matrix or in the probe.
 _ASYMMETRY = {4: 1e-5, 8: 1e-12}
@@ -30,7 +30,7 @@ def look_up(K: np.ndarray, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
     if 16 * len(columns) < len(K):
         return K.take(rows[:, None] * np.intp(len(K)) + columns)
     block = np.empty((len(rows), len(columns)), K.dtype)
-    for tile in _tiles(len(rows), len(K)):
+    for tile in cached_tiles(len(rows), len(K)):
         K[rows[tile]].take(columns, 1, block[tile], mode="wrap")  # "raise" would buffer
     return block
 
@@ -38,7 +38,7 @@ def look_up(K: np.ndarray, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
 def weighted_rows(matrix: np.ndarray, rows: np.ndarray, weights: np.ndarray) -> np.ndarray:
     """``weights @ matrix[rows]``, in the more precise of their dtypes."""
     total = np.zeros(matrix.shape[1], np.result_type(matrix, weights))
-    for tile in _tiles(len(rows), len(total)):
+    for tile in cached_tiles(len(rows), len(total)):
         total += weights[tile] @ matrix[rows[tile]]
     return total
 
@@ -58,8 +58,3 @@ class InPlace(NamedTuple):
         rows, delta = self.own[np.asarray(rows)], np.asarray(delta)
         change = weighted_rows(self.K, rows[delta != 0], delta[delta != 0])
         return change[self.own].astype(self.dtype)
-
-
-def _tiles(n_rows: int, width: int) -> list[slice]:
-    height = max(tuning.MATRIX_TILE // width, 1)
-    return [slice(start, start + height) for start in range(0, n_rows, height)]

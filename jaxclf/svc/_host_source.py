@@ -14,7 +14,8 @@ from jaxclf.svc._advance import Advance, compiled, stepped
 from jaxclf.svc._host_kernels import (
     AnyKernel,
     Entries,
-    kernel_values,
+    against,
+    entries_of,
     products,
     sparse_norms,
     tiles,
@@ -31,16 +32,21 @@ class HostSource:
     fits_float32, masks_rows = True, False
 
     def __init__(self, X: Rows, kernel: AnyKernel, limits: Limits):
-        self._limits = limits
+        self._X, self._kernel, self._limits = X, kernel, limits
         self.n_rows = n_rows = X.shape[0]
-        self._K, self.workers = None, 1
+        self._K: np.ndarray | None = None
         self._entries: Entries
-        if isinstance(kernel, str) or 8 * n_rows**2 <= limits.cache_bytes:
-            self._K = symmetric(X) if isinstance(kernel, str) else _whole_matrix(kernel, X)
-            self._entries = functools.partial(look_up, self._K)
-            self.workers = tuning.workers(n_rows)  # no caller's function runs on the threads
+        if isinstance(kernel, str):
+            self._K = symmetric(X)
+        elif 8 * n_rows**2 <= limits.cache_bytes and not isinstance(kernel, Linear):
+            self._K = _whole_matrix(kernel, X)
         else:
-            self._entries = lambda rows, columns: kernel_values(kernel, X[rows], X[columns])
+            self._entries = entries_of(kernel, X)
+        if self._K is not None:
+            self._entries = functools.partial(look_up, self._K)
+        # No caller's function runs on several threads.
+        is_ours = isinstance(kernel, Linear) or self._K is not None
+        self.workers = tuning.workers(n_rows) if is_ours else 1
         if isinstance(kernel, Kernel):
             self.scales = scales_of(kernel, sparse_norms(X, kernel), n_rows)
         else:
@@ -58,19 +64,24 @@ class HostSource:
             return _sent_whole(np.stack([self._entries(own, own) for own in rows]))
         if self._K is not None:
             return _in_place(self._K, rows)
+        if isinstance(self._kernel, Linear):
+            return _through_w([sparse.csr_array(self._X[own], dtype=np.float64) for own in rows])
 
-        def cache(own: np.ndarray, dtype: np.dtype) -> RowCache:
-            def block(rows: Any, columns: Any) -> np.ndarray:
-                return self._entries(own[np.asarray(rows)], own[np.asarray(columns)])
+        def solver(dtype: np.dtype, easy: bool) -> Advance:
+            return stepped([_cache(self._kernel, self._X[own], share, dtype) for own in rows], easy)
 
-            return RowCache(
-                block, lambda rows: self._entries(own[rows], own), len(own), share, dtype
-            )
+        return Access(solver, functools.partial(products, self._entries, rows))
 
-        return Access(
-            lambda dtype, easy: stepped([cache(own, dtype) for own in rows], easy),
-            functools.partial(products, self._entries, rows),
-        )
+
+def _cache(kernel: Any, X: Rows, cache_bytes: float, dtype: np.dtype) -> RowCache:
+    entries, whole_rows = entries_of(kernel, X), against(kernel, X)
+    return RowCache(
+        lambda rows, columns: entries(np.asarray(rows), np.asarray(columns)),
+        lambda rows: whole_rows(X[rows]),
+        X.shape[0],
+        cache_bytes,
+        dtype,
+    )
 
 
 def _sent_whole(matrices: np.ndarray) -> Access:
@@ -93,25 +104,12 @@ def _in_place(K: np.ndarray, rows: np.ndarray) -> Access:
     )
 
 
-class SparseLinearSource:
-    """The linear kernel on wide sparse rows, which goes through w and needs no kernel rows."""
-
-    fits_float32, masks_rows, workers = True, False, 1
-
-    def __init__(self, X: Rows):
-        self._X = sparse.csr_array(X, dtype=np.float64)
-        self.n_rows = X.shape[0]
-        self.scales = scales_of(Linear(), sparse_norms(self._X, Linear()), self.n_rows)
-
-    def row_width(self, n_rows: int) -> int:
-        return 1
-
-    def access(self, rows: np.ndarray) -> Access:
-        parts = [self._X[own] for own in rows]
-        return Access(
-            lambda dtype, easy: stepped([_SparseLinear(X, dtype) for X in parts], easy),
-            lambda _, beta: np.stack([X @ (b @ X) for X, b in zip(parts, beta, strict=True)]),
-        )
+def _through_w(parts: list[Rows]) -> Access:
+    """The linear kernel on sparse rows needs no kernel rows."""
+    return Access(
+        lambda dtype, easy: stepped([_SparseLinear(X, dtype) for X in parts], easy),
+        lambda _, beta: np.stack([X @ (b @ X) for X, b in zip(parts, beta, strict=True)]),
+    )
 
 
 class _SparseLinear(NamedTuple):
@@ -119,8 +117,9 @@ class _SparseLinear(NamedTuple):
     dtype: np.dtype
 
     def block(self, rows: Any, columns: Any) -> Any:
-        products = self.X[np.asarray(rows)] @ self.X[np.asarray(columns)].T
-        return products.toarray().astype(self.dtype)
+        return entries_of(Linear(), self.X)(np.asarray(rows), np.asarray(columns)).astype(
+            self.dtype
+        )
 
     def matvec(self, rows: Any, delta: Any, tile: tuple[int, int]) -> Any:
         return (self.X @ (np.asarray(delta) @ self.X[np.asarray(rows)])).astype(self.dtype)
@@ -128,8 +127,11 @@ class _SparseLinear(NamedTuple):
 
 def _whole_matrix(kernel: Any, X: Rows) -> np.ndarray:
     """Filled in tiles, since computing it at once takes several temporaries of its size."""
-    n_rows = X.shape[0]
-    K = np.empty((n_rows, n_rows), kernel_values(kernel, X[:1], X[:1]).dtype)
-    for tile in tiles(np.arange(n_rows), n_rows):
-        K[tile] = kernel_values(kernel, X[tile], X)
+    n_rows, values = X.shape[0], against(kernel, X)
+    first, *others = tiles(np.arange(n_rows), n_rows)
+    top = values(X[first])
+    K = np.empty((n_rows, n_rows), top.dtype)
+    K[first] = top
+    for tile in others:
+        K[tile] = values(X[tile])
     return K

@@ -30,10 +30,9 @@ class Ledger:
         self._products, self._y = products, y
         self.lower, self.upper = optimality.bounds(y, C)
         self._worst_scale, self._own_roots = scales.worst[rows], np.sqrt(scales.own[rows])
-        self.beta = optimality.balance(beta, self.lower, self.upper)
-        self.gradient = -y
-        self._error = np.zeros_like(y)
-        if self.beta.any():
+        self.beta, self.gradient, self._error = beta, -y, np.zeros_like(y)
+        if beta.any():
+            self.beta = optimality.balance(beta, self.lower, self.upper)
             self._recompute((C > 0) & self.beta.any(1, keepdims=True))
 
     @property
@@ -69,12 +68,15 @@ class Ledger:
     def add(self, start: np.ndarray, state: State, kept: np.ndarray) -> None:
         """Take in the ``kept`` problems of a solver that began with the gradient ``start``."""
         dtype, kept = start.dtype, kept[:, None]
-        delta = np.where(kept, state.x, 0).astype(np.float64)
-        moved = add_within(self.beta, delta, self.lower, self.upper, dtype)
-        self.beta = optimality.balance(moved, self.lower, self.upper)
+        delta = np.where(kept, state.x, 0)
+        # Other rows stay at 0, and in an easy problem they are nearly all.
+        live = np.s_[:, np.flatnonzero(self.beta.any(0) | delta.any(0))]
+        box = self.lower[live], self.upper[live]
+        moved = add_within(self.beta[live], delta[live].astype(np.float64), *box, dtype)
+        self.beta[live] = optimality.balance(moved, *box)
         self.gradient = self.gradient + np.where(kept, state.gradient - start.astype(np.float64), 0)
         # The solver's gradient knows nothing of the balancing. No kernel value exceeds the scale.
-        unseen = np.abs(self.beta - moved).sum(1, keepdims=True)
+        unseen = np.abs(self.beta[live] - moved).sum(1, keepdims=True)
         epsilon = float(np.finfo(dtype).eps)
         products = self._worst_scale * (2 * epsilon * state.travel[:, None] + unseen)
         sums = 16 * epsilon * (np.abs(start) + np.abs(state.gradient))
@@ -85,6 +87,8 @@ class Ledger:
         """The true violation. If ``thorough``, make the intercept and objective accurate too."""
         beta, gradient, lower, upper = self.point
         error = self._error
+        if not error.any():
+            return optimality.violation(*self.point)
         falling = optimality.extremes(beta, gradient - error, lower, upper)[0][:, None]
         rising = optimality.extremes(beta, gradient + error, lower, upper)[1][:, None]
         wanted = (beta > lower) & (gradient + error >= falling)

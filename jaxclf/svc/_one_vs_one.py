@@ -13,7 +13,7 @@ from jaxclf.kernels import Kernel, Linear
 from jaxclf.svc import _batches
 from jaxclf.svc._device_source import DeviceSource
 from jaxclf.svc._host_kernels import AnyKernel, is_narrow
-from jaxclf.svc._host_source import HostSource, SparseLinearSource
+from jaxclf.svc._host_source import HostSource
 from jaxclf.svc._machine import Machine, normals
 from jaxclf.svc._pairs import Pairs
 from jaxclf.svc._rounds import Outcome, Stopping
@@ -107,6 +107,4 @@ def _source_for(
         require_memory(size, "The solver's copies of X", "Use fewer rows or features.")
         X = dense(X)
         return DeviceSource(X, kernel, limits, mesh), find_twins(X, codes)
-    if isinstance(kernel, Linear):
-        return SparseLinearSource(X), None
     return HostSource(X, kernel, limits), None

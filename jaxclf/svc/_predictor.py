@@ -22,7 +22,7 @@ from jaxclf._tuning import svc as tuning
 from jaxclf._types import Rows
 from jaxclf.kernels import Kernel, Linear
 from jaxclf.svc._frames import DirectRBF, Frame, framed
-from jaxclf.svc._host_kernels import AnyKernel, is_narrow, kernel_values
+from jaxclf.svc._host_kernels import AnyKernel, against, is_narrow
 from jaxclf.svc._machine import Machine, by_opponent, class_slices, normals
 from jaxclf.svc._operators import Computed
 
@@ -141,12 +141,18 @@ class Predictor:
         if self._normals is not None:
             return (np.asarray(X @ self._normals) + machine.intercepts)[:, self._pairs]
         X = X if sparse.issparse(X) else np.asarray(X)
-        if isinstance(self._kernel, str) or not len(machine.support):
-            values = dense(X[:, :0]) if sparse.issparse(X) else X.take(machine.support, 1)
-        else:
-            values = kernel_values(self._kernel, X, self._vectors)
+        values = self._host_values(X)
         sums = np.stack([values[:, c] @ self._coefficients[c] for c in class_slices(machine)], 1)
         return sums + sums.transpose(0, 2, 1) + machine.intercepts[self._pairs]
+
+    @functools.cached_property
+    def _host_values(self) -> Callable[[Rows], np.ndarray]:
+        support = self._machine.support
+        if not len(support):
+            return lambda X: np.zeros((X.shape[0], 0))
+        if isinstance(self._kernel, str):
+            return lambda X: X.take(support, 1)
+        return against(self._kernel, self._vectors)
 
     @functools.cached_property
     def _expansion(self) -> _Expansion:

@@ -92,7 +92,7 @@ def test_large_problems_on_each_path(n_rows, n_features, monkeypatch):
 )
 def test_a_precomputed_matrix_in_any_form(form, sent_whole, monkeypatch):
     monkeypatch.setattr("jaxclf._tuning.svc.HOST_PROBLEM_SENT_WHOLE", sent_whole)
-    monkeypatch.setattr("jaxclf._tuning.svc.MATRIX_TILE", 200)
+    monkeypatch.setattr("jaxclf._tuning.svc.CACHED_TILE", 200)
     X, y = overlapping(40, 2, 3)
     K = form(gram(X, X))
     model = SVC(kernel="precomputed", tol=1e-7).fit(K, y)
