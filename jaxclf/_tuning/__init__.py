@@ -1,4 +1,4 @@
-"""Every size chosen for speed or memory: shared ones here, and a module for each model.
+"""Every size chosen for speed or memory: shared ones here, and modules for each model.
 
 None of them changes a result beyond rounding or a solver's tolerance.
 """
@@ -33,3 +33,7 @@ def platform() -> str:
     if device is None:
         return jax.default_backend()
     return device if isinstance(device, str) else device.platform
+
+
+def on_cpu() -> bool:
+    return platform() == "cpu"

@@ -1,4 +1,4 @@
-"""Sizes and thresholds of the SVC's solver and of its predictions."""
+"""Sizes and thresholds of the SVC's solver."""
 
 from typing import Any, NamedTuple
 
@@ -6,6 +6,7 @@ import numpy as np
 
 from jaxclf import _tuning
 from jaxclf._tiling import bucket, power_of_two, round_up
+from jaxclf._tuning import on_cpu
 
 # --- Gradient steps on one block ---
 # The step grows by this much each time, until the measured curvature objects.
@@ -15,6 +16,9 @@ CURVATURE_MARGIN = 1.1
 BLOCK_STEPS = {4: 1200, 8: 400}
 # Factorisations that may follow them. Each costs about as much as those 400 steps.
 EXACT_FACES = 4
+# Their ridge, in epsilons of the matrix. A large one keeps the inverse accurate while many
+# variables are pinned; smaller ones then reach the flattest directions.
+FIRST_RIDGE, RIDGE_AFTER_SUCCESS, RIDGE_AFTER_FAILURE = 1e6, 0.25, 1e3
 
 # --- Working sets ---
 # Up to this many rows, the cost of a call matters more than the cost of kernel values.
@@ -39,12 +43,21 @@ BLOCKS_PER_SHORTLIST = {4: 48, 8: 12}
 # Kernels that a search solves at once: the second fills the cores that the first leaves idle.
 KERNELS_AT_ONCE = 2
 
-# Free rows factorised to precondition the derivative of a fit; it costs their cube.
+# --- Derivatives of a fit ---
+# Free rows factorised to precondition their linear system; it costs their cube.
 PRECONDITIONER_BLOCK = 2048
+# Conjugate-gradient steps on it, at most.
+DERIVATIVE_STEPS = 1000
 
 # --- Precision ---
 # Aim a little inside tol, so that rounding seldom forces another round.
 TOL_MARGIN = 0.8
+# float64 rounds in a row that may fail to halve the violation.
+PATIENCE = 3
+# Rounds of a traced fit, which has no float64 to move to.
+TRACED_ROUNDS = 6
+# A worst-case bound is about this far above the errors that occur, whose signs are mixed.
+BOUND_PESSIMISM = 100
 # The gradient's error, in units of epsilon × the typical kernel error × ‖β‖.
 NOISE_FACTOR = 3
 # With a typical kernel error of more epsilons than this, float32 is not tried.
@@ -57,10 +70,6 @@ FLOAT32_RANGE = 1e9
 CENTRE_SAMPLE = 100
 # With squared norms above this, even float64 needs direct differences for the RBF kernel.
 DIRECT_DIFFERENCE_NORM = 1e6
-# Below this many multiplications, a prediction saves less in float32 than the compilation costs.
-FLOAT32_PREDICTION_WORK = 4e8
-# Queries that float32 left in doubt are done again so many at a time: one shape, one compilation.
-DOUBTFUL_BATCH = 128
 
 # --- Data ---
 # Problems on more than this share of the rows mask the others, and do not copy their own.
@@ -125,10 +134,6 @@ class Plan(NamedTuple):
     """Problems of a batch that run side by side; the others wait their turn."""
 
 
-def _on_cpu() -> bool:
-    return _tuning.platform() == "cpu"
-
-
 def plan(
     n_rows: int,
     n_features: int,
@@ -140,7 +145,7 @@ def plan(
 ) -> Plan:
     """The sizes for one two-class problem. Small blocks suit an ``easy`` one: few rows are free."""
     small = n_rows <= SMALL_PROBLEM
-    if _on_cpu():
+    if on_cpu():
         shortlist = 2048 if n_rows < 12_000 else 4096 if n_rows < 150_000 else 16_384
         shrinking = shrinking and n_rows > SHORTLIST_FROM
         if easy and small:
@@ -165,7 +170,7 @@ def plan(
 def stepped_plan(n_rows: int, n_free: int, easy: bool) -> Plan:
     """The sizes for a problem stepped from Python, where a stored shortlist saves many calls."""
     traced = plan(n_rows, WIDE, easy=easy)
-    if _on_cpu():
+    if on_cpu():
         # Shortlists that lack some free rows undo each other's work. The larger one stays under
         # the 32 MB up to which glibc reuses memory.
         shortlist, block = (1536 if n_free < 1400 else 2816), 384
@@ -177,7 +182,7 @@ def stepped_plan(n_rows: int, n_free: int, easy: bool) -> Plan:
 
 def worth_caching(n_rows: int, n_features: int, cache_bytes: float) -> bool:
     """Whether a row cache on the host beats computing dense rows again."""
-    costly = _on_cpu() and n_features >= WIDE and n_rows > SMALL_PROBLEM
+    costly = on_cpu() and n_features >= WIDE and n_rows > SMALL_PROBLEM
     # It must hold the free rows, which are seldom more than an eighth of all.
     return costly and 4 * n_rows * (n_rows / 8) <= cache_bytes
 
@@ -189,14 +194,14 @@ def rows_per_fill(n_rows: int) -> int:
 
 def worth_storing(n_rows: int, n_features: int, cache_bytes: float) -> bool:
     """Whether to form a square kernel matrix once, and keep it on the device."""
-    if _on_cpu():
+    if on_cpu():
         return n_features >= WIDE and n_rows <= SMALL_PROBLEM and 8 * n_rows**2 <= cache_bytes
     return 8 * n_rows**2 <= max(cache_bytes, _tuning.free_bytes() / 4)
 
 
 def product_tile(n_rows: int, n_features: int) -> int:
     """The side of the square tiles that gradients are recomputed in."""
-    if not _on_cpu():
+    if not on_cpu():
         return min(n_rows, 2048)
     # Each tile copies its rows, which for wide ones only a large product repays.
     return min(n_rows, 512 if n_rows > SMALL_PROBLEM else 256 if n_features >= 1000 else 64)
@@ -204,18 +209,13 @@ def product_tile(n_rows: int, n_features: int) -> int:
 
 def host_products(n_rows: int, n_features: int, n_problems: int) -> bool:
     """Whether data is so small that its float64 checks cost less than compiling them would."""
-    return _on_cpu() and n_rows <= 2048 and n_features <= 64 and n_problems <= 64
-
-
-def host_prediction(work: float) -> bool:
-    """Whether a prediction of so many multiplications costs less than preparing the device."""
-    return _on_cpu() and work < 3e6
+    return on_cpu() and n_rows <= 2048 and n_features <= 64 and n_problems <= 64
 
 
 def padded_rows(n_rows: int, n_problems: int = 1) -> int:
     """The bucket for a problem: every padding row costs kernel values at every step."""
-    if n_problems >= 256 and n_rows <= 512:
-        return round_up(n_rows + (n_rows == 0), 16 if n_rows <= 128 else 32)
+    if n_problems >= 256 and n_rows <= 512:  # so many repay a shape of their own
+        return round_up(max(n_rows, 1), 16 if n_rows <= 128 else 32)
     if 512 < n_rows <= 2048:
         return round_up(n_rows, 256)
     return bucket(n_rows, smallest=64)
@@ -223,35 +223,16 @@ def padded_rows(n_rows: int, n_problems: int = 1) -> int:
 
 def workers(n_rows: int) -> int:
     """Threads that solve batches of problems: one problem keeps only one core busy."""
-    return _tuning.cores() if _on_cpu() and n_rows >= 400 else 1
+    return _tuning.cores() if on_cpu() and n_rows >= 400 else 1
 
 
 def batch_size(n_problems: int, n_rows: int, row_width: int, n_workers: int) -> int:
     """Problems in one call: enough to hide its overhead, while their rows stay in cache."""
-    if _on_cpu() and n_rows > 2048:
+    if on_cpu() and n_rows > 2048:
         return 1
-    most_rows, most_values = (2**15, 2**22) if _on_cpu() else (2**20, 2**29)
+    most_rows, most_values = (2**15, 2**22) if on_cpu() else (2**20, 2**29)
     most = max(min(most_rows // n_rows, most_values // (n_rows * row_width)), 1)
     return min(power_of_two(-(-n_problems // n_workers)), power_of_two(most + 1) // 2)
-
-
-def query_batch(n_classes: int) -> int:
-    """Queries predicted at once. Each holds a value for every two classes."""
-    most = 2048 if _on_cpu() else 32_768
-    return max(min(most, power_of_two(most * 512 // n_classes**2)), 8)
-
-
-def vector_tile(n_vectors: int, n_classes: int) -> int:
-    """Support vectors of one class that a batch of queries meets at once."""
-    if n_vectors >= 512 * n_classes:
-        return 256 if _on_cpu() else 4096
-    return 64 if n_classes <= 64 else 8
-
-
-def padded_tiles(n_tiles: int, tile: int, width: int) -> int:
-    """The bucket for tiles of support vectors: coarse, so that a grid of models shares its code."""
-    cheap = min(4608, power_of_two(2**17 // width)) // tile
-    return max(round_up(n_tiles, max(power_of_two(n_tiles) // 4, 1)), cheap)
 
 
 def share_a_shape(lengths: np.ndarray) -> int:
@@ -266,4 +247,4 @@ def share_a_shape(lengths: np.ndarray) -> int:
 
 def expansion_tile(n_points: int) -> int:
     """Queries whose kernel values against all of ``n_points`` exist at once."""
-    return max((2**21 if _on_cpu() else 2**27) // n_points, 64)
+    return max((2**21 if on_cpu() else 2**27) // n_points, 64)

@@ -35,14 +35,12 @@ def solve(
             progress[members] = np.clip(np.log(2 / violations.clip(stopping.tol)) / digits, 0, 1)
             stopping.monitor.report(progress.mean(), f"violation {violations.max():.1e}")
 
-        every_row = np.tile(np.arange(width, dtype=np.int32), (size, 1))
-        rows = every_row[: len(members)] if masked else pairs.rows(members, width)
+        if masked:
+            rows = np.broadcast_to(np.arange(width), (len(members), width))
+        else:
+            rows = pairs.rows(members, width)
         batch, places = pairs.pack(members, rows, start)
-        # Padding lists rows of the source, and where it can, those that leave them all in order.
-        listed = pad_rows(rows, size, source.n_rows).astype(np.int32)
-        padding = np.minimum(every_row, len(source.scales.own) - 1)
-        listed = np.where(listed < source.n_rows, listed, padding)
-        batch = Batch(listed, *(pad_rows(part, size) for part in batch[1:]))
+        batch = _filled(batch, size, source)
         for c, (beta, outcome) in enumerate(_rounds.solve(source, batch, Cs, stopping, report)):
             coefficients[c].put(places, beta[batch.y != 0])
             outcomes[:, c, members] = np.array(outcome)[:, : len(members)]
@@ -52,6 +50,14 @@ def solve(
     with thread_map(solve_group, groups, 0 if inline else source.workers) as solved:
         list(solved)
     return coefficients, Outcome(*outcomes)
+
+
+def _filled(batch: Batch, size: int, source: Source) -> Batch:
+    """With ``size`` problems, and padding that lists rows of the source, in order where it can."""
+    rows = pad_rows(batch.rows, size, source.n_rows)
+    padding = np.minimum(np.arange(rows.shape[1]), len(source.scales.own) - 1)
+    rows = np.where(rows < source.n_rows, rows, padding).astype(np.int32)
+    return Batch(rows, *(pad_rows(part, size) for part in batch[1:]))
 
 
 def _groups(source: Source, lengths: np.ndarray) -> Iterator[tuple[np.ndarray, tuple[int, int]]]:

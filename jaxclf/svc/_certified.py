@@ -13,8 +13,6 @@ from jaxclf.svc import _working_set
 from jaxclf.svc._operators import Computed
 from jaxclf.svc._qp import MOST_STEPS, Problem
 
-_MOST_ROUNDS = 6
-
 
 class Result(NamedTuple):
     beta: Array
@@ -85,7 +83,7 @@ def solve(
         return last.violation + last.allowance <= tol
 
     def unfinished(last: _Round) -> Array:
-        more = last.gaining & (last.number < _MOST_ROUNDS) & (last.steps < limit)
+        more = last.gaining & (last.number < tuning.TRACED_ROUNDS) & (last.steps < limit)
         return (last.number == 0) | (more & ~proven(last) & ~jnp.isnan(last.violation))
 
     zero, nothing = jnp.int32(0), jnp.zeros((), y.dtype)

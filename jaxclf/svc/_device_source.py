@@ -67,11 +67,12 @@ class DeviceSource:
         return compiled(None, _take_each(operator, rows), plan)
 
     def _products(self, rows: np.ndarray, wanted: np.ndarray, beta: np.ndarray) -> np.ndarray:
-        if not self.masks_rows and tuning.host_products(*self._points.X.shape, len(rows)):
+        n_rows, n_features = self._points.X.shape
+        if not self.masks_rows and tuning.host_products(n_rows, n_features, len(rows)):
             entries = _host_kernels.entries_of(self.frame.kernel, np.asarray(self._points.X))
             return _host_kernels.products(entries, rows, wanted, beta)
         n_values = float(wanted.sum(1) @ np.count_nonzero(beta, axis=1))
-        work = n_values * (self._points.X.shape[1] + tuning.FEATURES_PER_EXPONENTIAL)
+        work = n_values * (n_features + tuning.FEATURES_PER_EXPONENTIAL)
         n_pieces = int(work // tuning.PRODUCT_WORK) + 1
         result = np.zeros_like(beta)
         for piece in range(n_pieces):

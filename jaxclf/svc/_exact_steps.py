@@ -7,14 +7,9 @@ from jax import Array, lax
 from jax.scipy.linalg import solve_triangular
 
 from jaxclf._products import matmul
+from jaxclf._tuning.svc import FIRST_RIDGE, RIDGE_AFTER_FAILURE, RIDGE_AFTER_SUCCESS
 from jaxclf.svc._optimality import intercept, is_free
 from jaxclf.svc._qp import Problem
-
-# In epsilons of the matrix. A large ridge keeps the inverse accurate while many variables are
-# pinned; smaller ones then reach the flattest directions.
-_FIRST_RIDGE = 1e6
-_RIDGE_AFTER_SUCCESS = 0.25
-_RIDGE_AFTER_FAILURE = 1e3
 
 
 def centre(values: Array, face: Array) -> Array:
@@ -58,10 +53,10 @@ def improve(K: Array, problem: Problem, x: Array, gradient: Array, most_faces: A
         # False for NaN too. Either way the ridge was too small, for rounding or for the kernel.
         fell = matmul(x - it.x, gradient - it.gradient - 2 * pull) <= 0
         x, gradient = jnp.where(fell, jnp.stack([x, gradient]), jnp.stack([it.x, it.gradient]))
-        ridge = it.ridge * jnp.where(fell, _RIDGE_AFTER_SUCCESS, _RIDGE_AFTER_FAILURE)
+        ridge = it.ridge * jnp.where(fell, RIDGE_AFTER_SUCCESS, RIDGE_AFTER_FAILURE)
         return _Iterate(x, gradient, ridge, it.faces + 1)
 
-    start = _Iterate(x, gradient, jnp.array(_FIRST_RIDGE, K.dtype), jnp.int32(0))
+    start = _Iterate(x, gradient, jnp.array(FIRST_RIDGE, K.dtype), jnp.int32(0))
     return lax.while_loop(unfinished, next_face, start).x
 
 

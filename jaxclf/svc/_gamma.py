@@ -4,9 +4,7 @@ import numpy as np
 from scipy import sparse
 
 from jaxclf._types import Rows
-
-# Values centred at once: few enough to stay in cache.
-_TILE = 2**16
+from jaxclf.svc._host_kernels import cached_tiles
 
 
 def scale_gamma(X: Rows, weights: np.ndarray) -> float:
@@ -26,9 +24,8 @@ def _variance(X: np.ndarray, shares: np.ndarray) -> float:
     # Measured from a value of the data, an offset costs no digits and a constant gives exactly 0.
     reference = np.float64(X[0, 0])
     mean = square = 0.0
-    step = max(_TILE // X.shape[1], 1)
-    for start in range(0, len(X), step):
-        rows, part = X[start : start + step] - reference, shares[start : start + step]
+    for tile in cached_tiles(*X.shape):
+        rows, part = X[tile] - reference, shares[tile]
         mean += np.einsum("ij,i->", rows, part)
         square += (np.einsum("ij,ij->i", rows, rows) * part).sum()
     return max(square - mean**2, 0.0)

@@ -61,7 +61,7 @@ class HostSource:
     def access(self, rows: np.ndarray) -> Access:
         share = self._limits.cache_bytes / len(rows) / self.workers
         if rows.shape[1] <= tuning.HOST_PROBLEM_SENT_WHOLE and 12 * rows.shape[1] ** 2 <= share:
-            return _sent_whole(np.stack([self._entries(own, own) for own in rows]))
+            return _sent_whole(self._entries, rows)
         if self._K is not None:
             return _in_place(self._K, rows)
         if isinstance(self._kernel, Linear):
@@ -84,14 +84,16 @@ def _cache(kernel: Any, X: Rows, cache_bytes: float, dtype: np.dtype) -> RowCach
     )
 
 
-def _sent_whole(matrices: np.ndarray) -> Access:
-    n_problems, n_rows, _ = matrices.shape
+def _sent_whole(entries: Entries, rows: np.ndarray) -> Access:
+    @functools.cache  # and lazy, since a batch that starts out of time needs none
+    def matrices() -> np.ndarray:
+        return np.stack([entries(own, own) for own in rows])
 
     def solver(dtype: np.dtype, easy: bool) -> Advance:
-        plan = tuning.plan(n_rows, n_rows, easy=easy, batched=n_problems > 1)
-        return compiled(None, Stored(jax.device_put(matrices.astype(dtype, copy=False))), plan)
+        plan = tuning.plan(rows.shape[1], rows.shape[1], easy=easy, batched=len(rows) > 1)
+        return compiled(None, Stored(jax.device_put(matrices().astype(dtype, copy=False))), plan)
 
-    return Access(solver, lambda _, beta: np.einsum("pi,pij->pj", beta, matrices))
+    return Access(solver, lambda _, beta: np.einsum("pi,pij->pj", beta, matrices()))
 
 
 def _in_place(K: np.ndarray, rows: np.ndarray) -> Access:

@@ -21,7 +21,6 @@ from jaxclf.svc._operators import Computed, largest
 
 # In epsilons. It keeps the system solvable when free rows repeat.
 _RIDGE = 16.0
-_MOST_ITERATIONS = 1000
 
 
 def expansion(queries: Computed, points: Computed, beta: Array) -> Array:
@@ -129,6 +128,6 @@ def _conjugate_gradients(
         return _Iterate(it.x + length * it.direction, residual, direction, energy, it.steps + 1)
 
     def unfinished(it: _Iterate) -> Array:
-        return (it.energy > enough) & (it.steps < _MOST_ITERATIONS)
+        return (it.energy > enough) & (it.steps < tuning.DERIVATIVE_STEPS)
 
     return size * lax.while_loop(unfinished, step, start).x

@@ -2,13 +2,11 @@
 
 import numpy as np
 
+from jaxclf._tuning.svc import BOUND_PESSIMISM
 from jaxclf.svc import _optimality as optimality
 from jaxclf.svc._optimality import add_within
 from jaxclf.svc._source import Products, Scales
 from jaxclf.svc._working_set import State
-
-# A worst-case bound is about this far above the errors that occur, whose signs are mixed.
-_BOUND_PESSIMISM = 100
 
 
 class Ledger:
@@ -95,7 +93,7 @@ class Ledger:
         wanted |= (beta < upper) & (gradient - error <= rising)
         if thorough:
             wanted |= optimality.is_free(beta, lower, upper) & (error > tol / 10)
-            wanted |= (beta != 0) & (error > _BOUND_PESSIMISM * tol)
+            wanted |= (beta != 0) & (error > BOUND_PESSIMISM * tol)
         self._recompute(wanted & (error > 0))
         return optimality.violation(*self.point)
 

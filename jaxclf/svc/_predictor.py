@@ -18,7 +18,7 @@ from scipy import sparse
 from jaxclf._products import matmul
 from jaxclf._sharding import map_shards, place_rows
 from jaxclf._tiling import dense, round_up, stream_rows
-from jaxclf._tuning import svc as tuning
+from jaxclf._tuning import svc_prediction as tuning
 from jaxclf._types import Rows
 from jaxclf.kernels import Kernel, Linear
 from jaxclf.svc._frames import DirectRBF, Frame, framed
@@ -108,7 +108,7 @@ class Predictor:
 
     def winners(self, X: Rows) -> np.ndarray:
         """The same as summarising by `winner`, in float32 wherever that cannot change it."""
-        worthwhile = self._can_tile and self._work(X) >= tuning.FLOAT32_PREDICTION_WORK
+        worthwhile = self._can_tile and self._work(X) >= tuning.FLOAT32_WORK
         if not worthwhile or isinstance(self._expansion.frame.kernel, DirectRBF):
             return self.summarise(X, winner)
         result, sound = self._stream(X, winner, np.dtype(np.float32), None)
@@ -119,14 +119,13 @@ class Predictor:
         return result
 
     def _work(self, X: Rows) -> float:
-        values = float(X.shape[0]) * len(self._machine.support)
-        return values * (X.shape[1] + tuning.FEATURES_PER_EXPONENTIAL)
+        return tuning.work(X.shape[0], len(self._machine.support), X.shape[1])
 
     def _stream(
         self, X: Rows, summary: Summary, dtype: np.dtype, batch: int | None
     ) -> tuple[np.ndarray, np.ndarray]:
-        if not self._can_tile or tuning.host_prediction(self._work(X)):
-            size = min(self._batch, max(tuning.HOST_TILE // (len(self._coefficients) + 1), 1))
+        if not self._can_tile or tuning.on_host(self._work(X)):
+            size = min(self._batch, tuning.host_batch(len(self._coefficients)))
             size = self._batch if self._normals is not None else size
             with np.errstate(over="ignore", invalid="ignore"):
                 tables = (self._table(X[i : i + size]) for i in range(0, X.shape[0], size))

@@ -21,8 +21,6 @@ from jaxclf.svc._qp import MOST_STEPS, Problem
 from jaxclf.svc._source import Scales, Source
 
 _OPEN = -1
-# float64 rounds in a row that may fail to halve the violation.
-_PATIENCE = 3
 # Another order of summation must find about the same violation, so rounding must be well below tol.
 _ROUNDINGS_IN_TOL = 8
 
@@ -96,7 +94,7 @@ def _converge(
     violation = ledger.certify(tol, thorough=False)
 
     while True:
-        status = _status(ledger, violation, stopping, steps >= limit, failures >= _PATIENCE)
+        status = _status(ledger, violation, stopping, steps >= limit, failures >= tuning.PATIENCE)
         is_open = status == _OPEN
         if not is_open.any():
             intercept, violation = optimality.intercept(*ledger.point), violation.clip(0)
