@@ -24,7 +24,13 @@ class Sizes(NamedTuple):
     query_rows: int
     """The most queries in a chunk, so that narrow rows too are shared among threads."""
     query_tile_values: int
-    """The same within a chunk. A CPU's thread keeps its tile in its own core's cache."""
+    """`query_values` for one tile of a chunk. A CPU's thread keeps it in its own core's cache."""
+    query_tile_rows: int
+    """The most queries in a tile. XLA splits taller ones among cores that are already busy."""
+    sparse_query_values: int
+    """Stored plus hidden values in one chunk of sparse queries, which is not cut into tiles."""
+    sparse_unit_cost: float
+    """Dense cells that are answered while SciPy multiplies one stored value for one unit."""
     query_threads: int
     """Beyond these, memory and Python's lock set the pace. Two keep a GPU fed."""
 
@@ -35,8 +41,11 @@ _CPU = Sizes(
     float64_work=2**22,
     transposed_from=512,
     query_values=2**21,
-    query_rows=2**14,
+    query_rows=2**15,
     query_tile_values=2**17,
+    query_tile_rows=2**9,
+    sparse_query_values=2**19,
+    sparse_unit_cost=0.05,
     query_threads=8,
 )
 _GPU = Sizes(
@@ -47,6 +56,9 @@ _GPU = Sizes(
     query_values=2**28,
     query_rows=2**17,
     query_tile_values=2**28,
+    query_tile_rows=2**17,
+    sparse_query_values=2**28,
+    sparse_unit_cost=math.inf,
     query_threads=2,
 )
 
@@ -69,7 +81,7 @@ def _threads(wanted: int) -> int:
     return count if count > 1 else 0
 
 
-# Hidden values held at once when features outnumber units: slicing X then costs more than they do.
+# Hidden values and scores held at once when features outnumber units: slicing X then costs more.
 WIDE_TILE_VALUES = 2**23
 # Narrower tiles make poor matrix products, however wide the model is.
 SMALLEST_TILE = 64
@@ -89,6 +101,8 @@ PROBED_BATCHES = 16
 VALIDATION_BATCH = 2048
 # Values that the host shuffles and scales at once, to stay in cache.
 HOST_TILE_VALUES = 2**17
+# The same for sparse rows, since SciPy holds Python's lock for a while each time it picks some.
+SPARSE_HOST_TILE_VALUES = 2**19
 # It shares those tiles among at most so many threads, since it is bound by memory, and only if
 # each gets enough of them to repay its start.
 HOST_THREADS = 4
@@ -98,11 +112,15 @@ HOST_TILES_A_THREAD = 3
 # products then win.
 WIDEST_DENSIFIED = 1024
 CELLS_PER_VALUE = 20
+# Centring adds no accuracy to columns whose centres are within so many deviations of 0.
+HARMLESS_OFFSET = 4
 
 # Rows from which a column's mean and deviation are estimated, to about 2%.
 SCALING_SAMPLE = 2048
 # A column that leaves its usual value in fewer of those rows is measured on all rows.
 FEWEST_UNUSUAL = 16
+# Rare sparse columns measured at once, on the rows that they use: more columns use more rows.
+SPARSE_COLUMNS_A_TILE = 32
 # Rows whose median is taken for a column's usual value.
 USUAL_VALUE_SAMPLE = 31
 # A rarer column is scaled as if it were this common: its values stay near 2, and not √rows.

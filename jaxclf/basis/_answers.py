@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jaxclf._products import matmul, row_products
 from jaxclf._tuning import basis as tuning
 from jaxclf._types import Numeric
 from jaxclf.basis import _network as network
+from jaxclf.basis._activations import unit
 from jaxclf.basis._chunks import Chunk, map_chunk
 from jaxclf.basis._params import Params
 from jaxclf.basis._scaling import Scaling, unfold, weighted_sums
@@ -47,12 +48,15 @@ def suits_single(params: Params, scaling: Scaling) -> bool:
     return is_tame and isinstance(params.activation, str)
 
 
-def for_dense(params: Params, scaling: Scaling) -> Single:
-    """What `in_single` takes, from the model for raw rows."""
+def for_dense(params: Params, scaling: Scaling) -> tuple[Single, np.ndarray]:
+    """The model and the centre that `in_single` takes, from the model for raw rows."""
     scaled = unfold(params, scaling)
     per_norm = _error(params, np.sqrt(np.einsum("ij,ij->i", scaled.V, scaled.V)))
     centred = dataclasses.replace(scaled, V=params.V)
-    return _narrowed(Single(centred, _fixed_error(scaled), scaling.factor, per_norm))
+    single = Single(centred, _fixed_error(scaled), scaling.factor, per_norm)
+    single, centre = _narrowed((single, scaling.centre))
+    # If float32 holds the centre, float32 rows are centred as exactly without being widened.
+    return single, centre if np.array_equal(centre, scaling.centre) else scaling.centre
 
 
 def for_sparse(params: Params) -> tuple[Single, np.ndarray, np.ndarray]:
@@ -69,10 +73,11 @@ def in_single(kind: str, single: Single, centre: Array, chunk: Chunk) -> tuple[A
     project: Callable[[Array, Array], Array]
     row_axis, project = (1, matmul) if chunk.by_column else (0, row_products)
     centre, factor = (jnp.expand_dims(vector, row_axis) for vector in (centre, single.factor))
+    exact = np.promote_types(chunk.values.dtype, centre.dtype)
 
     def on_tile(raw: Array) -> tuple[Array, Array]:
         # Centred before rounding, which would lose a small spread at a large offset.
-        X = (raw.astype(jnp.float64) - centre).astype(jnp.float32)
+        X = (raw.astype(exact) - centre.astype(exact)).astype(jnp.float32)
         answers, F = _answer(kind, single.params, project(single.params.V, X))
         norms = jnp.sqrt(jnp.sum((X * factor) ** 2, axis=1 - row_axis))
         return answers, _in_doubt(F, single.error + single.error_per_norm * norms)
@@ -83,7 +88,9 @@ def in_single(kind: str, single: Single, centre: Array, chunk: Chunk) -> tuple[A
 @functools.partial(jax.jit, static_argnames="kind")
 def from_single(kind: str, single: Single, projected: Array, errors: Array) -> tuple[Array, Array]:
     """The same from ``projected`` = X Vᵀ, and each row's own share of the error."""
-    answers, F = _answer(kind, single.params, projected.T)
+    # From jax 0.12, XLA is slow if it can fuse the activation with the transposition.
+    T = lax.optimization_barrier(unit(single.params.activation).value(projected + single.params.c))
+    answers, F = _from_hidden(kind, single.params, T.T)
     return answers, _in_doubt(F, single.error + errors)
 
 
@@ -100,7 +107,10 @@ def from_double(kind: str, params: Params, projected: Array) -> Array:
 
 
 def _answer(kind: str, params: Params, projected: Array) -> tuple[Array, Array]:
-    T = network.hidden(params, projected)[1]
+    return _from_hidden(kind, params, network.hidden(params, projected)[1])
+
+
+def _from_hidden(kind: str, params: Params, T: Array) -> tuple[Array, Array]:
     F = network.scores(params, T)
     return _KINDS[kind](T, F), F
 

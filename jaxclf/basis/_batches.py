@@ -42,7 +42,11 @@ def rows_within(values: int, params: Params) -> int:
 
 def tile_rows(params: Params) -> int:
     """How many rows to work on at once."""
-    return max(rows_within(tuning.sizes().tile_values, params), tuning.SMALLEST_TILE)
+    n_hidden, n_features = params.V.shape
+    height = max(rows_within(tuning.sizes().tile_values, params), tuning.SMALLEST_TILE)
+    if n_features < n_hidden:
+        return height
+    return max(height, tuning.WIDE_TILE_VALUES // (n_hidden + params.b.size))
 
 
 def total_loss(params: Params, batches: Batches, index: Numeric) -> Array:
@@ -83,11 +87,7 @@ def _sum_over_rows(
 
 def _sum_over_tiles(function: Callable[..., Any], params: Params, batch: Batches) -> Any:
     n_rows = len(batch.y)
-    n_hidden, n_features = params.V.shape
-    height = tile_rows(params)
-    if n_features >= n_hidden:
-        height = max(height, tuning.WIDE_TILE_VALUES // n_hidden)
-    n_tiles = -(-n_rows // height)
+    n_tiles = -(-n_rows // tile_rows(params))
     if n_tiles == 1:
         return function(params, *batch)
     size = -(-n_rows // n_tiles)

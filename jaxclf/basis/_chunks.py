@@ -14,11 +14,9 @@ from jax import Array, lax
 from scipy import sparse
 
 from jaxclf._pytrees import pytree, static
-from jaxclf._tiling import aligned_empty, pad_rows
+from jaxclf._tiling import ALIGNMENT, aligned_empty, pad_rows
 from jaxclf._tuning import basis as tuning
 from jaxclf._types import Numeric, Rows
-
-_ALIGNMENT = 64  # bytes
 
 
 @pytree
@@ -47,9 +45,9 @@ def chunk_of(X: Rows, first: int, height: int, tile: int) -> Chunk:
     if isinstance(X, jax.Array):
         return Chunk(pad_rows(X[first : first + height], height).ravel(), np.int64(0), shape)
 
-    length = height * width + _ALIGNMENT // itemsize
+    length = height * width + ALIGNMENT // itemsize
     if is_numpy and X.flags.c_contiguous:
-        offset = X[first:].ctypes.data % _ALIGNMENT // itemsize
+        offset = X[first:].ctypes.data % ALIGNMENT // itemsize
         start = first * width - offset
         if 0 <= start <= X.size - length:
             return Chunk(X.ravel()[start : start + length], np.int64(offset), shape)
@@ -69,7 +67,7 @@ def chunk_of(X: Rows, first: int, height: int, tile: int) -> Chunk:
 
 
 def sparse_chunk_of(X: Rows, first: int, height: int, dtype: Any) -> sparse.csr_array:
-    """The same rows of a CSR ``X``, kept sparse; this is far quicker than indexing."""
+    """The same rows of a CSR ``X``, with their own values; far quicker than indexing."""
     ends = X.indptr[first : first + height + 1]
     entries = slice(ends[0], ends[-1])
     ends = pad_rows(ends, height + 1, ends[-1]) - ends[0]

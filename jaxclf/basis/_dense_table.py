@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.sharding import Mesh
+from scipy import sparse
 
 from jaxclf._sharding import place_rows
 from jaxclf._threads import thread_map
@@ -62,7 +63,8 @@ def _copy_scaled(data: Data, scaling: Scaling, rows: np.ndarray, target: np.ndar
     if scaling.factor.max() > np.finfo(dtype).max:  # float32 columns of subnormal numbers
         dtype = np.dtype(np.float64)
     centre, factor = (part.astype(dtype) for part in scaling)
-    height = max(tuning.HOST_TILE_VALUES // target.shape[1], 1)
+    values = tuning.SPARSE_HOST_TILE_VALUES if sparse.issparse(data.X) else tuning.HOST_TILE_VALUES
+    height = max(values // target.shape[1], 1)
 
     def copy_tile(first: int) -> None:
         chosen, out = rows[first : first + height], target[first : first + height]

@@ -28,7 +28,11 @@ def scores(params: Params, T: Array) -> Array:
 
 def forward(params: Params, X: Array) -> Array:
     """`scores` from the rows of ``X``."""
-    return scores(params, hidden(params, row_products(params.V, X))[1])
+    projected = row_products(params.V, X)
+    if X.shape[1] >= len(projected):
+        # From jax 0.12, XLA would fuse a wide product with a softmax, at a third of the speed.
+        projected = lax.optimization_barrier(projected)
+    return scores(params, hidden(params, projected)[1])
 
 
 def decisions(F: Array) -> Array:

@@ -10,7 +10,6 @@ import numpy as np
 from jax import Array
 from scipy import sparse
 
-from jaxclf._devices import working_on
 from jaxclf._memory import require_memory
 from jaxclf._threads import thread_map
 from jaxclf._tiling import dense, is_thin, pad_rows, power_of_two
@@ -44,19 +43,20 @@ class Predictor:
         elif kind == "features":
             size = dtype.itemsize * X.shape[0] * len(self._params.c)
             require_memory(size, "The features", "Transform fewer rows at once, or lower n_hidden.")
-        values = X.nnz if _is_thin(X) else X.shape[0] * X.shape[1]
+        values = X.nnz if is_thin(X, tuning.CELLS_PER_VALUE) else X.shape[0] * X.shape[1]
         work = values * len(self._params.c) + X.shape[0] * self._params.w.size
         if work <= self._sizes.float64_work or not self._suits_single:
             return self._precisely(kind, X, dtype)
         doubtful = np.empty(X.shape[0], bool)
-        in_single = self._sparse_single if _is_thin(X) else self._dense_single
+        stays_sparse = is_thin(X, self._cells_per_value)
+        in_single = self._sparse_single if stays_sparse else self._dense_single
 
         def on_chunk(first: int, height: int) -> Array:
             answers, doubts = in_single(kind, X, first, height)
             doubtful[first : first + height] = np.asarray(doubts)[: X.shape[0] - first]
             return answers
 
-        answers = self._in_chunks(on_chunk, X, dtype)
+        answers = self._in_chunks(on_chunk, X, dtype, stays_sparse)
         if doubtful.any():
             rows = np.flatnonzero(doubtful)
             answers[rows] = self._precisely(kind, X[rows], dtype)
@@ -64,17 +64,18 @@ class Predictor:
 
     def _dense_single(self, kind: str, X: Rows, first: int, height: int) -> tuple[Array, Array]:
         tile = rows_within(self._sizes.query_tile_values, self._params)
-        chunk = chunk_of(X, first, height, max(tile, tuning.SMALLEST_QUERY_TILE))
-        return _answers.in_single(kind, self._for_dense, self._centre, chunk)
+        tile = min(max(tile, tuning.SMALLEST_QUERY_TILE), self._sizes.query_tile_rows)
+        return _answers.in_single(kind, *self._for_dense, chunk_of(X, first, height, tile))
 
     def _sparse_single(self, kind: str, X: Rows, first: int, height: int) -> tuple[Array, Array]:
         single, directions, error_per_value = self._for_sparse
         with np.errstate(over="ignore"):  # such rows come out as doubtful
             chunk = sparse_chunk_of(X, first, height, np.float32)
+        projected = chunk @ directions
+        np.abs(chunk.data, out=chunk.data)
         # SciPy adds a row's terms one after another, so its rounding grows with their number.
         growth = 1 + np.sqrt(np.diff(chunk.indptr), dtype=np.float32) / tuning.ROUNDING_ALLOWANCE
-        errors = growth * (abs(chunk) @ error_per_value)
-        return _answers.from_single(kind, single, chunk @ directions, errors)
+        return _answers.from_single(kind, single, projected, growth * (chunk @ error_per_value))
 
     def _precisely(self, kind: str, X: Rows, dtype: np.dtype) -> np.ndarray:
         _require_finite(X)
@@ -88,26 +89,25 @@ class Predictor:
             chunk = sparse_chunk_of(X, first, height, np.float64)
             return _answers.from_double(kind, rest, chunk @ directions)
 
-        return self._in_chunks(on_sparse if _is_thin(X) else on_dense, X, dtype)
+        stays_sparse = is_thin(X, tuning.CELLS_PER_VALUE)
+        return self._in_chunks(on_sparse if stays_sparse else on_dense, X, dtype, stays_sparse)
 
     def _in_chunks(
-        self, function: Callable[[int, int], Array], X: Rows, dtype: np.dtype
+        self, function: Callable[[int, int], Array], X: Rows, dtype: np.dtype, stays_sparse: bool
     ) -> np.ndarray:
         """Join each ``function(first_row, height)``, run on threads. The last height is padded."""
         n_rows, params = X.shape[0], self._params
-        if _is_thin(X):  # its features take no room, but it is not cut into tiles
-            params = dataclasses.replace(params, V=params.V[:, :0])
-            full = rows_within(self._sizes.query_tile_values, params)
+        if stays_sparse:  # only its stored features take room
+            params = dataclasses.replace(params, V=params.V[:, : X.nnz // n_rows])
+            full = rows_within(self._sizes.sparse_query_values, params)
         else:
             full = rows_within(self._sizes.query_values, params)
         full = min(max(full, tuning.SMALLEST_COLUMN_TILE), self._sizes.query_rows)
-        device = jax.default_device.value
 
         def run(first: int) -> np.ndarray:
             count = min(full, n_rows - first)
-            with working_on(device):
-                height = power_of_two(max(count, tuning.SMALLEST_TILE))
-                return np.asarray(function(first, height))[:count]
+            height = power_of_two(max(count, tuning.SMALLEST_TILE))
+            return np.asarray(function(first, height))[:count]
 
         firsts = range(0, n_rows, full)
         with thread_map(run, firsts, tuning.query_threads(len(firsts))) as parts:
@@ -118,7 +118,15 @@ class Predictor:
         return answers
 
     @functools.cached_property
-    def _for_dense(self) -> _answers.Single:
+    def _cells_per_value(self) -> float:
+        """Queries with more stay sparse in float32. With few units, that pays at any density."""
+        centre, factor = self._scaling
+        if np.abs(centre * factor).max() > tuning.HARMLESS_OFFSET:
+            return tuning.CELLS_PER_VALUE
+        return min(self._sizes.sparse_unit_cost * len(self._params.c), tuning.CELLS_PER_VALUE)
+
+    @functools.cached_property
+    def _for_dense(self) -> tuple[_answers.Single, Array]:
         return jax.device_put(_answers.for_dense(self._params, self._scaling))
 
     @functools.cached_property
@@ -136,10 +144,6 @@ class Predictor:
         """Vᵀ as SciPy reads it, and the other parameters on the device."""
         rest = dataclasses.replace(self._params, V=None)
         return np.ascontiguousarray(self._params.V.T), jax.device_put(rest)
-
-
-def _is_thin(X: Rows) -> bool:
-    return is_thin(X, tuning.CELLS_PER_VALUE)
 
 
 def _require_finite(X: Rows) -> None:

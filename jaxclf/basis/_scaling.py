@@ -92,19 +92,33 @@ def refusing_overflow() -> np.errstate:
 
 
 def _moments(X: Rows, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Each column's mean, its factor, and the number of rows that leave its usual value."""
+    """Each column's mean, its factor, and, for dense ``X``, how many rows leave its usual value."""
     shares = weights / weights.sum()
     width = max(tuning.HOST_TILE_VALUES // len(shares), 1)
-    X = X.tocsc() if sparse.issparse(X) else X
+    if sparse.issparse(X):
+        X, width = X.tocsc(), tuning.SPARSE_COLUMNS_A_TILE
 
     def of_tile(first: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        columns = np.array(dense(X[:, first : first + width]).T, np.float64, order="C")
-        return _moments_in_place(columns, shares)
+        tile = X[:, first : first + width]
+        rows, their_shares = _condensed(tile, shares) if sparse.issparse(X) else (tile, shares)
+        return _moments_in_place(np.array(rows.T, np.float64, order="C"), their_shares)
 
     firsts = range(0, X.shape[1], width)
     with thread_map(of_tile, firsts, tuning.host_threads(len(firsts))) as parts:
         centre, factor, counts = map(np.concatenate, zip(*parts, strict=True))
     return centre, factor, counts
+
+
+def _condensed(X: sparse.csc_array, shares: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Dense rows and their shares, in which one row stands for all the later empty ones."""
+    is_kept = np.zeros(len(shares), bool)
+    is_kept[: tuning.OUTLIER_SAMPLE] = True  # they set the usual value and the outliers' limit
+    is_kept[X.indices] = True
+    empty, shares = ~is_kept, shares.copy()
+    if empty.any():
+        shares[empty.argmax()] = shares.sum(where=empty)
+        is_kept[empty.argmax()] = True
+    return X[is_kept].toarray(), shares[is_kept]
 
 
 def _moments_in_place(

@@ -95,7 +95,7 @@ LAYOUTS = {
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_every_row_gets_its_own_answer_however_it_is_stored(layout):
     model = classifier().fit(*quadrants())
-    X = quadrants(MANY - 99, seed=1)[0]
+    X = quadrants(3 * MANY // 2 - 99, seed=1)[0]  # a first, an inner and a last chunk
     expected = oracles.decisions(model.params_, X)
     assert_allclose(model.decision_function(LAYOUTS[layout](X)), expected, atol=1e-4)
 
@@ -123,6 +123,16 @@ def test_many_sparse_rows_get_float64s_labels_and_are_checked():
     queries.data[queries.indptr[100]] = np.nan
     with pytest.raises(ValueError, match="NaN"):
         model.predict(queries)
+
+
+@pytest.mark.parametrize("offset", [0, 2e4])
+def test_few_units_answer_full_sparse_rows_as_accurately_at_an_offset(offset):
+    params, X, _, _ = random_problem(0, 2, (8192, 200, 4), scale=0.1)
+    scaling = Scaling(offset * np.eye(200)[0], np.ones(200))
+    params, X = fold(params, scaling), X + scaling.centre
+    with working_on(None):
+        answers = Predictor(params, scaling).answer("decisions", sparse.csr_array(X))
+    assert_allclose(answers, oracles.decisions(params, X), atol=1e-6)
 
 
 @pytest.mark.parametrize("platform", ["cpu", "gpu"])

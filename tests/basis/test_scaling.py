@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from scipy import sparse
 
 from jaxclf.basis._data import weighted_rows
 from jaxclf.basis._scaling import measure
@@ -9,8 +10,8 @@ from tests.basis.problems import classifier, quadrants
 
 
 def scaling_of(X, weights=None):
-    weights = np.ones(len(X)) if weights is None else weights
-    return measure(weighted_rows(X, np.zeros(len(X), int), weights))
+    weights = np.ones(X.shape[0]) if weights is None else weights
+    return measure(weighted_rows(X, np.zeros(X.shape[0], int), weights))
 
 
 def test_ordinary_columns_get_their_weighted_mean_and_deviation():
@@ -31,6 +32,16 @@ def test_rare_and_constant_columns_do_not_blow_up():
     largest = np.abs((X - centre) * factor).max(axis=0)
     assert ((largest[:2] > 1) & (largest[:2] < 3)).all()
     assert_array_equal(factor[2:], 0)
+
+
+@pytest.mark.parametrize("constant", [0, 0.3])
+def test_rare_sparse_columns_are_scaled_like_dense_ones(constant):
+    rng = np.random.default_rng(0)
+    X = rng.normal(3, 1, (5000, 40)) * (rng.random((5000, 40)) < 0.002)
+    X[:, 0] = constant
+    X[:, 1] += constant
+    weights = rng.exponential(size=5000) * (rng.random(5000) < 0.9)
+    assert_allclose(scaling_of(sparse.csr_array(X), weights), scaling_of(X, weights), rtol=1e-9)
 
 
 @pytest.mark.parametrize(
