@@ -1,4 +1,4 @@
-"""Every size chosen for speed or memory: shared ones here, and modules for each model.
+"""Every size and threshold chosen by measurement: shared ones here, and modules for each model.
 
 None of them changes a result beyond rounding or a solver's tolerance.
 """
