@@ -43,6 +43,9 @@ BLOCKS_PER_SHORTLIST = {4: 48, 8: 12}
 # Kernels that a search solves at once: the second fills the cores that the first leaves idle.
 KERNELS_AT_ONCE = 2
 
+# From this many queries, a pure prediction gains from sorting out the support vectors.
+QUERIES_TO_SORT_FOR = 256
+
 # --- Derivatives of a fit ---
 # Free rows factorised to precondition their linear system; it costs their cube.
 PRECONDITIONER_BLOCK = 2048

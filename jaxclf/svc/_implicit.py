@@ -17,7 +17,7 @@ from jaxclf._tiling import map_tiles
 from jaxclf._tuning import svc as tuning
 from jaxclf.svc import _optimality as optimality
 from jaxclf.svc._exact_steps import centre, face_inverse
-from jaxclf.svc._operators import Computed, largest
+from jaxclf.svc._operators import Computed, changed_chunks, largest, sum_columns
 
 # In epsilons. It keeps the system solvable when free rows repeat.
 _RIDGE = 16.0
@@ -30,6 +30,18 @@ def expansion(queries: Computed, points: Computed, beta: Array) -> Array:
         return (Computed(*tile, queries.kernel).against(points) * beta).sum(1)
 
     return map_tiles(on_tile, (queries.X, queries.norms), tuning.expansion_tile(len(beta)))
+
+
+@jax.custom_jvp
+def expansion_of_support(queries: Computed, points: Computed, beta: Array) -> Array:
+    """`expansion`, skipping the points whose β is 0. Its derivatives cannot skip them."""
+    tile = tuning.plan(*points.X.shape).tile
+    chunks, weights, count = changed_chunks(jnp.arange(len(beta)), beta, tile[1])
+    columns = Computed(points.X[chunks], points.norms[chunks], points.kernel)
+    return sum_columns((queries.X, queries.norms), columns, weights, count, tile=tile[0])
+
+
+expansion_of_support.defjvp(functools.partial(jax.jvp, expansion))
 
 
 @jax.custom_jvp

@@ -73,20 +73,26 @@ class Computed:
             return replicated(matmul(self.X, matmul(delta, self.take(rows).X)))
         chunks, weights, count = changed_chunks(rows, delta, tile[1])
 
-        def on_shard(
-            _: Array, points: tuple[Array, Array], columns: Computed, weights: Array, count: Array
-        ) -> Array:
-            def on_tile(X: Array, norms: Array) -> Array:
-                def on_chunk(i: Array) -> Array:
-                    values = columns.kernel.between(X, norms, columns.X[i], columns.norms[i])
-                    return (values * weights[i]).sum(1)  # fuses with exp; a product does not
-
-                return sum_chunks(on_chunk, count, norms)
-
-            return _over_tiles(on_tile, points, tile[0])
+        def on_shard(_: Array, points: tuple[Array, Array], *expansion: Any) -> Array:
+            return sum_columns(points, *expansion, tile=tile[0])
 
         shared = (self.take(chunks), weights, count)
         return replicated(map_shards(on_shard, (self.X, self.norms), *shared).reshape(-1))
+
+
+def sum_columns(
+    points: tuple[Array, Array], columns: Computed, weights: Array, count: Array, *, tile: int
+) -> Array:
+    """For rows and their norms, the weighted sum of their values against chunks of columns."""
+
+    def on_tile(X: Array, norms: Array) -> Array:
+        def on_chunk(i: Array) -> Array:
+            values = columns.kernel.between(X, norms, columns.X[i], columns.norms[i])
+            return (values * weights[i]).sum(1)  # fuses with exp; a product does not
+
+        return sum_chunks(on_chunk, count, norms)
+
+    return _over_tiles(on_tile, points, tile)
 
 
 def largest(scores: Array, count: int) -> Array:

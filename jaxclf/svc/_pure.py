@@ -146,11 +146,14 @@ def _points(X: Array, kernel: Kernel) -> Computed:
 
 
 def _expansion(queries: Array, X: Array, beta: Array, kernel: Kernel) -> Array:
+    queries = queries.astype(jnp.result_type(queries, X, beta))
     if kernel.shift_invariant:
         origin = _origin(X, beta != 0)
         queries, X = queries - origin, X - origin
 
     def on_shard(_: Array, own: tuple[Array, Array], queries: Computed) -> Array:
-        return _implicit.expansion(queries, _points(own[0], queries.kernel), own[1])
+        many = len(queries.X) >= tuning.QUERIES_TO_SORT_FOR
+        expand = _implicit.expansion_of_support if many else _implicit.expansion
+        return expand(queries, _points(own[0], queries.kernel), own[1])
 
     return map_shards(on_shard, (X, beta), _points(queries, kernel)).sum(0)

@@ -27,8 +27,8 @@ def test_sharded_rows_are_never_gathered():
     assert "f32[2000,7]" not in fit.as_text()
     model = fit(sharded)
     assert model.status == Status.CONVERGED
-    values = gram(X[:9], X, gamma=0.1) @ (np.asarray(model.alpha) * y) + float(model.intercept)
-    assert_allclose(svc.decision_function(model, X[:9]), values, atol=1e-4)
+    values = gram(X[:256], X, gamma=0.1) @ (np.asarray(model.alpha) * y) + float(model.intercept)
+    assert_allclose(svc.decision_function(model, X[:256]), values, atol=1e-4)
 
 
 def test_gpu_sizes_give_the_same_model(monkeypatch):

@@ -214,3 +214,17 @@ def test_second_derivatives(x64):
     first = jax.grad(lambda gamma: loss((X, 3.0, gamma, None), Y, "rbf"))
     both = jax.jit(jax.value_and_grad(first))
     assert_allclose(both(0.2)[1], (both(0.2 + 1e-6)[0] - both(0.2 - 1e-6)[0]) / 2e-6, rtol=1e-3)
+
+
+def test_many_queries_skip_other_rows_but_keep_their_derivatives(x64):
+    X, labels = oracles.overlapping(200)
+    queries = oracles.overlapping(256, seed=1)[0].astype(np.float32)
+    y, alpha = 2.0 * labels - 1, np.maximum(np.cos(np.arange(200)), 0)
+    K = (queries @ X.T + 1) ** 2
+
+    def values(alpha):
+        model = svc.Model(alpha, 0.5, 0.0, 0, 0, X, y, kernels.Polynomial(1.0, 1.0, 2))
+        return svc.decision_function(model, queries)
+
+    assert_allclose(values(alpha), K @ (alpha * y) + 0.5, atol=1e-9)
+    assert_allclose(jax.grad(lambda alpha: values(alpha).sum())(alpha), K.sum(0) * y, atol=1e-9)
