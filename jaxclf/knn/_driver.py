@@ -15,7 +15,15 @@ from jaxclf.knn._copies import copy_rows, held_dtype
 from jaxclf.knn._device_rows import DeviceRows
 from jaxclf.knn._host_metrics import by_host_metric
 from jaxclf.knn._host_select import nearest_entries, one_rung
-from jaxclf.knn._metrics import INFINITE_DISTANCE, NAMES, NAN_DISTANCE, Metric, MetricLike, resolve
+from jaxclf.knn._metrics import (
+    INFINITE_DISTANCE,
+    NAMES,
+    NAN_DISTANCE,
+    Metric,
+    MetricLike,
+    require_angles,
+    resolve,
+)
 from jaxclf.knn._repeats import find_repeats, with_repeats
 from jaxclf.knn._rungs import Ladder, climb
 from jaxclf.knn._search import Neighbors
@@ -108,6 +116,8 @@ def _traced_metric(metric: MetricLike, options: dict[str, Any], n_features: int)
     if callable(metric):
         function = traceable(metric, options, n_features)
         return None if function is None else Metric(function)
+    if metric == "haversine":
+        require_angles(n_features)
     is_ours = metric in NAMES and options.get("w") is None
     return resolve(metric, options.get("p", 2)) if is_ours else None
 

@@ -131,11 +131,15 @@ def longest_chord(arcs: Array, dtype: Any) -> Array:
     return jnp.sqrt(squared) + 16 * float(jnp.finfo(dtype).eps)
 
 
-def _angles(points: Any) -> tuple[Any, Any]:
-    if points.shape[-1] != 2:
+def require_angles(n_features: int) -> None:
+    if n_features != 2:
         raise ValueError(
             "Haversine distance only valid in 2 dimensions: latitude and longitude, in radians."
         )
+
+
+def _angles(points: Any) -> tuple[Any, Any]:
+    require_angles(points.shape[-1])
     return points[..., 0], points[..., 1]
 
 

@@ -69,12 +69,16 @@ def query_factors(dtype: str, queries: Array) -> Array:
 
 def product_scores(rows: Factors, queries: Array, group: int) -> Array:
     """‖x‖² - 2x·q, as (groups, ``group``, queries)."""
-    points, shape = rows.bits.view(queries.dtype), (-1, group, queries.shape[1])
-    if len(queries) <= FOLDED_FEATURES and queries.dtype == jnp.float32:
+    points = rows.bits.view(queries.dtype)
+    is_folded = len(queries) <= FOLDED_FEATURES and queries.dtype == jnp.float32
+    if is_folded:
         points = jnp.concatenate([points, rows.squares[:, None]], axis=1)
-        return matmul(points, pad_rows(queries, len(queries) + 1, 1)).reshape(shape)
+        queries = pad_rows(queries, len(queries) + 1, 1)
+    # Fused with its reduction, jax 0.12 would allocate fresh pages for every tile's product.
+    products = lax.optimization_barrier(matmul(points, queries, jnp.float32))
+    products = products.reshape(-1, group, queries.shape[1])
     # Added in this shape, the squares join the pass that takes the groups' minima.
-    return matmul(points, queries, jnp.float32).reshape(shape) + rows.squares.reshape(-1, group, 1)
+    return products if is_folded else products + rows.squares.reshape(-1, group, 1)
 
 
 def difference_scores(p: float, queries: Array, rows: Array, is_row: Array) -> Array:

@@ -43,6 +43,11 @@ def test_wide_sparse_rows(never_dense, metric, container):
     assert found[0][0, 0] == 0
 
 
+def test_wide_sparse_rows_are_no_points_on_a_sphere(never_dense):
+    with pytest.raises(ValueError, match="only valid in 2 dimensions"):
+        fitted(sparse.csr_array(documents()[0]), metric="haversine")
+
+
 @pytest.mark.parametrize(("offset", "scale"), [(1e9, 1), (0, 1e200), (0, 1e-200)])
 def test_wide_sparse_rows_that_cancel_or_overflow(never_dense, offset, scale):
     X, queries = documents()
