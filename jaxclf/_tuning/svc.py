@@ -92,6 +92,8 @@ HOST_PROBLEM_SENT_WHOLE = 2048
 SCALE_SAMPLE = 64
 # Values that the host takes through several passes: few enough to stay in cache.
 CACHED_TILE = 2**17
+# The side of the square tiles that the host reads a transpose or a diagonal in.
+SQUARE_TILE = 256
 # Kernel values that the host computes at once.
 HOST_TILE = 2**21
 

@@ -161,7 +161,10 @@ class SVCCV(KernelMachine):
         """The scores by C, gamma and fold."""
         groups, rising = self._folds_by_kernel(data, gammas), np.argsort(Cs)
         scores = np.full((len(Cs), len(gammas), len(data.splits)), np.nan)
-        score, pace = self._scorer(data), Monitor()
+        score = self._scorer(data)
+        # A lone kernel's solver draws the bar itself.
+        pace = Monitor("SVCCV", verbose=bool(self.verbose) and len(groups) == 1)
+        bar = Monitor("SVCCV", verbose=bool(self.verbose) and len(groups) > 1)
 
         def fit(folds: list[_Fold]) -> Fits:
             weights = np.stack([fold.weights for fold in folds])
@@ -170,7 +173,6 @@ class SVCCV(KernelMachine):
 
         # Later kernels are solved while the caller's scorer runs, which it does on this thread.
         threads = KERNELS_AT_ONCE if len(groups) > 1 and mesh_for(self.device) is None else 0
-        bar = Monitor("SVCCV", verbose=bool(self.verbose))
         with pace, bar, thread_map(fit, groups, threads) as solved:
             for done, (folds, fits) in enumerate(zip(groups, solved, strict=True), start=1):
                 for (rank, c), (w, fold) in itertools.product(enumerate(rising), enumerate(folds)):
@@ -179,7 +181,8 @@ class SVCCV(KernelMachine):
                     if _adopts(model, *fits.at(rank, w)):
                         test_rows = data.splits[fold.number][1]
                         scores[c, fold.gamma_number, fold.number] = score(model, test_rows)
-                bar.report(done / len(groups))
+                for monitor in pace, bar:
+                    monitor.report(done / len(groups))
         return scores
 
     def _folds_by_kernel(self, data: _Data, gammas: list) -> list[list[_Fold]]:

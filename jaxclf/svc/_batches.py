@@ -23,8 +23,10 @@ def solve(
     masked = source.masks_rows or lengths.min() > tuning.MASKED_SHARE * source.n_rows
     groups = list(_groups(source, np.full_like(lengths, source.n_rows) if masked else lengths))
     coefficients = np.zeros((len(Cs), *pairs.shape))
-    outcomes = np.zeros((len(Outcome._fields), len(Cs), len(lengths)))
-    progress = np.zeros(len(lengths))
+    outcomes = Outcome(
+        *(np.zeros((len(Cs), len(lengths)), kind) for kind in 3 * [float] + 2 * [int])
+    )
+    Cs_done, progress = np.zeros((2, len(lengths)))
 
     def solve_group(group: tuple[np.ndarray, tuple[int, int]]) -> None:
         members, (size, width) = group
@@ -32,7 +34,8 @@ def solve(
         def report(violations: np.ndarray) -> None:
             violations = np.fmax(violations[: len(members)], 0)
             digits = math.log(2 / min(stopping.tol, 1))
-            progress[members] = np.clip(np.log(2 / violations.clip(stopping.tol)) / digits, 0, 1)
+            share = np.clip(np.log(2 / violations.clip(stopping.tol)) / digits, 0, 1)
+            progress[members] = (Cs_done[members] + share) / len(Cs)
             stopping.monitor.report(progress.mean(), f"violation {violations.max():.1e}")
 
         if masked:
@@ -43,13 +46,15 @@ def solve(
         batch = _filled(batch, size, source)
         for c, (beta, outcome) in enumerate(_rounds.solve(source, batch, Cs, stopping, report)):
             coefficients[c].put(places, beta[batch.y != 0])
-            outcomes[:, c, members] = np.array(outcome)[:, : len(members)]
+            for kept, found in zip(outcomes, outcome, strict=True):
+                kept[c, members] = found[: len(members)]
+            Cs_done[members] += 1
 
     # A waiting thread hears Ctrl-C at once, however long a step of a large problem takes.
     inline = min(source.workers, len(groups)) == 1 and source.n_rows < tuning.LARGE_PROBLEM
     with thread_map(solve_group, groups, 0 if inline else source.workers) as solved:
         list(solved)
-    return coefficients, Outcome(*outcomes)
+    return coefficients, outcomes
 
 
 def _filled(batch: Batch, size: int, source: Source) -> Batch:

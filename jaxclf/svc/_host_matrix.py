@@ -1,28 +1,34 @@
 """Read a kernel matrix where it lies in host memory."""
 
+import itertools
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxclf._tuning.svc import SQUARE_TILE
 from jaxclf.svc._host_kernels import cached_tiles
-
-# By bytes in a float: this much is rounding, in the matrix or in the probe.
-_ASYMMETRY = {4: 1e-5, 8: 1e-12}
 
 
 def symmetric(K: np.ndarray) -> np.ndarray:
-    """K's symmetric part, which is all that the dual sees, as rows of floats.
-
-    A probe saves the copy when that is K itself.
-    """
+    """K's symmetric part, which is all that the dual sees, as rows of floats. Seldom a copy."""
     K = K.T if K.flags.f_contiguous else K
     K = np.ascontiguousarray(K, np.float32 if K.dtype == np.float32 else np.float64)
-    probe = np.cos(np.arange(len(K), dtype=K.dtype))
-    with np.errstate(over="ignore", invalid="ignore"):
-        left, right = probe @ K, K @ probe
-        if np.abs(left - right).max() <= _ASYMMETRY[K.itemsize] * np.abs(right).max():
-            return K
-        return np.add(K, K.T, dtype=np.float64) / 2
+    spans = [slice(at, at + SQUARE_TILE) for at in range(0, len(K), SQUARE_TILE)]
+    tiles = list(itertools.combinations_with_replacement(spans, 2))
+    if K.dtype == np.float64:
+        with np.errstate(over="ignore", invalid="ignore"):
+            probe = np.cos(np.arange(len(K)))
+            left, right = probe @ K, K @ probe
+            is_symmetric = np.abs(left - right).max() <= 1e-12 * np.abs(right).max()
+    else:  # a large C can feel an asymmetry that a float32 probe's own rounding would hide
+        is_symmetric = all((K[a, b] == K[b, a].T).all() for a, b in tiles)
+    if is_symmetric:
+        return K
+    part = np.empty(K.shape)
+    for a, b in tiles:
+        part[a, b] = np.add(K[a, b], K[b, a].T, dtype=np.float64) / 2
+        part[b, a] = part[a, b].T
+    return part
 
 
 def look_up(K: np.ndarray, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:

@@ -50,10 +50,7 @@ class HostSource:
         if isinstance(kernel, Kernel):
             self.scales = scales_of(kernel, sparse_norms(X, kernel), n_rows)
         else:
-            # Only a look at every value could bound them, so no gradient is trusted.
-            sample = np.arange(0, n_rows, n_rows // tuning.SCALE_SAMPLE + 1)
-            sizes = np.abs(self._entries(sample, np.arange(n_rows)), dtype=np.float64).max(0)
-            self.scales = Scales(np.full(n_rows, np.inf), sizes, np.median(sizes))
+            self.scales = _sampled_scales(self._entries, n_rows)
 
     def row_width(self, n_rows: int) -> int:
         return n_rows
@@ -71,6 +68,16 @@ class HostSource:
             return stepped([_cache(self._kernel, self._X[own], share, dtype) for own in rows], easy)
 
         return Access(solver, functools.partial(products, self._entries, rows))
+
+
+def _sampled_scales(entries: Entries, n_rows: int) -> Scales:
+    """Only a look at every value could bound them, so no gradient is trusted."""
+    rows = np.arange(n_rows)
+    parts = np.array_split(rows, n_rows // tuning.SQUARE_TILE + 1)
+    diagonal = np.concatenate([entries(own, own).diagonal() for own in parts])
+    sample = entries(rows[:: n_rows // tuning.SCALE_SAMPLE + 1], rows)
+    sizes = np.abs(np.vstack([sample, diagonal]), dtype=np.float64).max(0)
+    return Scales(np.full(n_rows, np.inf), sizes, np.median(sizes))
 
 
 def _cache(kernel: Any, X: Rows, cache_bytes: float, dtype: np.dtype) -> RowCache:

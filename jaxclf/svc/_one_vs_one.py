@@ -88,8 +88,8 @@ def _require_room(n_fits: int, n_classes: int, n_rows: int) -> None:
     n_pairs = n_classes * (n_classes - 1) // 2
     require_memory(
         n_fits * (_BYTES_PER_PAIR * n_pairs + _BYTES_PER_COEFFICIENT * n_rows * n_classes),
-        f"Fitting {n_pairs:,} pairs of classes",
-        "Use fewer classes: is y a label, and not a measurement?",
+        f"Fitting {n_pairs:,} pairs of classes" + (n_fits > 1) * f" {n_fits} times at once",
+        "Use fewer classes, or fewer Cs and folds. Is y a label, and not a measurement?",
     )
 
 

@@ -33,7 +33,8 @@ def share_out(
     coefficients: np.ndarray, C: float, weights: np.ndarray, twins: np.ndarray
 ) -> np.ndarray:
     """Merged rows' coefficients, dealt to their copies in proportion to their weights."""
-    unit = 1.0 if np.isinf(C) else C
-    totals = unit * merge(weights, twins)
-    # Dividing first keeps a row on its bound exactly.
-    return (coefficients / np.where(totals > 0, totals, 1))[:, twins] * (unit * weights)
+    totals = merge(weights, twins)[twins]
+    with np.errstate(over="ignore", invalid="ignore"):
+        unit = np.where(np.isfinite(C * totals), C, 1)
+    # Dividing by the cost first keeps a row on its bound exactly.
+    return coefficients[:, twins] / np.where(unit * totals > 0, unit * totals, 1) * (unit * weights)

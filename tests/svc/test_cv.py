@@ -73,3 +73,11 @@ def test_a_scorer_that_takes_no_weights():
 def test_bad_splits_are_named(cv, message):
     with pytest.raises(ValueError, match=message):
         SVCCV(cv=cv).fit(*overlapping(60))
+
+
+@pytest.mark.parametrize("gammas", [[1], [1, 2]])
+def test_the_bar_is_drawn_before_the_search_ends(gammas, capsys):
+    SVCCV([1, 10], gammas, cv=2, verbose=True).fit(*overlapping(60))
+    first, *_, last = capsys.readouterr().err.split("\r")[1:]
+    assert "100%" not in first
+    assert "100%" in last

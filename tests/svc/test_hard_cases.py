@@ -194,3 +194,32 @@ def test_a_wild_row_without_weight_in_a_precomputed_kernel():
     wild = np.vstack([[1e14, 1e14], X[1:]])
     fits = (SVC(kernel="precomputed").fit(Z @ Z.T, y, np.arange(40) > 0) for Z in (X, wild))
     assert_array_equal(*(model.dual_coef_ for model in fits))
+
+
+def test_a_float32_matrix_that_only_rounding_makes_asymmetric(monkeypatch):
+    monkeypatch.setattr("jaxclf.svc._host_matrix.SQUARE_TILE", 16)
+    X, y = overlapping(60, 3)
+    K = (X * 103).astype(np.float32) @ X.T.astype(np.float32)
+    assert (K != K.T).any()
+    assert_converged(SVC(kernel="precomputed", C=100).fit(K, y), (np.float64(K) + K.T) / 2, y)
+
+
+@pytest.mark.parametrize("kernel", ["precomputed", gram])
+def test_overlap_is_found_when_only_the_diagonal_is_large(kernel):
+    X, y = np.random.default_rng(0).normal(size=(120, 50)), np.arange(120) % 2
+    X[3], y[3] = X[1], 0
+    # A limit on steps would end the fit with a warning, if the overlap went unseen.
+    with pytest.raises(ValueError, match="cannot be separated"):
+        SVC(kernel=kernel, C=np.inf, max_iter=20_000).fit(X if callable(kernel) else gram(X, X), y)
+
+
+def test_repeated_rows_whose_summed_cost_overflows():
+    X, y = (np.concatenate([part, part]) for part in blobs())
+    assert_array_equal(SVC(C=1e308, gamma=1).fit(X, y).predict(X), y)
+
+
+def test_texts_are_predicted_by_a_model_without_support_vectors():
+    model = SVC(kernel=lambda A, B: np.equal.outer(A, B), max_iter=0)
+    with pytest.warns(ConvergenceWarning):
+        model.fit(["a", "b"], [0, 1])
+    assert_array_equal(model.decision_function(["a", "c"]), [0, 0])
