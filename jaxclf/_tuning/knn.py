@@ -111,6 +111,10 @@ LARGEST_GROUP = 64
 EXHAUSTIVE_COST = 2**12
 # Up to this many, it is too quick for a second, wider shortlist to repay its compilation.
 EXHAUSTIVE_RETRY_COST = 2**17
+# The largest share of the rows that a first shortlist opens, and that a later one does. Later ones
+# take few queries at once, and beyond this are slower than rescoring every row.
+FIRST_SHARE = 1 / 2
+RETRY_SHARE = 1 / 8
 # With fewer features or coordinates, the products are too small a share for bfloat16 to pay.
 NARROW_FROM_FEATURES = 32
 NARROW_FROM_VALUES = 2**19
@@ -132,7 +136,7 @@ INSERTION_SLOTS = 16
 # Boxes
 
 # For each number of features, the rows from which boxes beat scoring every row by a product.
-BOXES_FROM_ROWS = {1: 2**10, 2: 2**10, 3: 2**12, 4: 2**15, 5: 2**18, 6: 2**19}
+BOXES_FROM_ROWS = {1: 2**10, 2: 2**10, 3: 2**14, 4: 2**15, 5: 2**18, 6: 2**19}
 # The same for other powers than 2, which score rows more slowly.
 OTHER_BOXES_FROM_ROWS = {1: 2**10, 2: 2**10, 3: 2**12, 4: 2**14, 5: 2**15, 6: 2**16}
 # The ball around k neighbours nearly always meets no more leaves than a cube of them whose side is

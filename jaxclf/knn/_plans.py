@@ -37,15 +37,16 @@ def ladder(metric: Metric, shape: tuple[int, int], k: int, boxed: bool = False) 
     filters: list[Filter] = ["boxes"] if boxed else _sketch_filters(metric, shape)
     width = _first_width(filters[0], k, slots, n_features) if filters else n_rows
     plans: list[Plan] = []
-    worthwhile_from = tuning.EXHAUSTIVE_COST
+    worthwhile_from, largest_share = tuning.EXHAUSTIVE_COST, tuning.FIRST_SHARE
     while n_rows * (n_features + tuning.ROW_COST) > worthwhile_from:
         group = tuning.LEAF_ROWS if boxed else min(_group_size(shape, width), row_tile(shape))
-        if 2 * width * group > n_rows:
+        if width * group > largest_share * n_rows:
             break
         kind = filters[min(len(plans), len(filters) - 1)]
         rescale = boxed or metric.p != 2 or len(plans) > 0
         plans.append(_sized_plan(shape, kind, slots, width, group, rescale))
-        width, worthwhile_from = width * tuning.WIDENING, tuning.EXHAUSTIVE_RETRY_COST
+        width *= tuning.WIDENING
+        worthwhile_from, largest_share = tuning.EXHAUSTIVE_RETRY_COST, tuning.RETRY_SHARE
     return [*plans, _sized_plan(shape, "none", slots, n_rows, 1, rescale=True)]
 
 

@@ -42,6 +42,7 @@ def test_search_is_exact_in_float32(kind, scale):
 
 def test_search_climbs_through_wider_attempts(monkeypatch):
     monkeypatch.setattr(tuning, "EXHAUSTIVE_RETRY_COST", 0)
+    monkeypatch.setattr(tuning, "RETRY_SHARE", tuning.FIRST_SHARE)
     monkeypatch.setattr(tuning, "RETRY_TILE", 8)
     X, queries = single(*draw(n_rows=700))
     # The first shortlist cannot hold the first run of ties, nor the second the second.

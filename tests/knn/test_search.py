@@ -25,6 +25,7 @@ def every_rung(monkeypatch):
     """Copies of a row stay apart, and wider shortlists are tried however few the rows."""
     monkeypatch.setattr(tuning, "REPEATS_FROM_ROWS", np.inf)
     monkeypatch.setattr(tuning, "EXHAUSTIVE_RETRY_COST", 0)
+    monkeypatch.setattr(tuning, "RETRY_SHARE", tuning.FIRST_SHARE)
 
 
 def set_sizes(monkeypatch, **changes):
