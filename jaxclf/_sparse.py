@@ -6,8 +6,7 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-# A column stored in more than this share of the sparse rows is kept dense too.
-COMMON_COLUMN_SHARE = 1 / 8
+from jaxclf._tuning import COMMON_COLUMN_SHARE
 
 
 def products_with(X: Any) -> Callable[[Any], np.ndarray]:

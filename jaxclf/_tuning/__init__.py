@@ -13,6 +13,8 @@ COARSE_BUCKETS_UP_TO = 2048
 BUCKETS_PER_DOUBLING = 8
 # A compiled loop cannot be interrupted, so drivers return to Python about this often.
 CHUNK_SECONDS = 0.2
+# A column stored in more than this share of the sparse rows is kept dense too.
+COMMON_COLUMN_SHARE = 1 / 8
 
 
 def cores() -> int:
