@@ -25,6 +25,8 @@ FIRST_RIDGE, RIDGE_AFTER_SUCCESS, RIDGE_AFTER_FAILURE = 1e6, 0.25, 1e3
 SMALL_PROBLEM = 4096
 # Above this many rows, a CPU gains from solving a shortlist of them first.
 SHORTLIST_FROM = 6144
+# Up to this many rows in a batch, compiling a third sooner is worth running a tenth slower.
+COMPILED_SOONER_UP_TO = 6144
 # From this many rows, one working set may take a good part of a second.
 LARGE_PROBLEM = 50_000
 # A traced fit cannot change its plan, and takes a problem of up to this many rows to be easy.

@@ -42,5 +42,3 @@ def padded_tiles(n_tiles: int, tile: int, width: int) -> int:
     """The bucket for tiles of support vectors: coarse, so that a grid of models shares its code."""
     cheap = min(4608, power_of_two(2**17 // width)) // tile
     return max(round_up(n_tiles, max(power_of_two(n_tiles) // 4, 1)), cheap)
-
-

@@ -1,6 +1,5 @@
 """The two ways to run the solver on a batch of problems: compiled whole, or stepped from Python."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,7 +10,6 @@ from jax import lax
 from jaxclf._tuning import svc as tuning
 from jaxclf._tuning.svc import Plan
 from jaxclf.svc import _working_set
-from jaxclf.svc._compiling import driver_jit
 from jaxclf.svc._operators import Operator
 from jaxclf.svc._optimality import is_free
 from jaxclf.svc._qp import Problem
@@ -23,10 +21,15 @@ Advance = Callable[[Problem, State, int], State]
 
 def compiled(shared: Operator | None, stacked: Operator | None, plan: Plan) -> Advance:
     """For operators on the device: one that all problems share, or a stack of one for each."""
-    return lambda *arguments: jax.device_get(_advance(shared, stacked, *arguments, plan))
+
+    def advance(problems: Problem, states: State, most_sets: int) -> State:
+        is_small = np.size(problems.gradient) <= tuning.COMPILED_SOONER_UP_TO
+        program = _compiles_sooner if is_small else _runs_faster
+        return jax.device_get(program(shared, stacked, problems, states, most_sets, plan))
+
+    return advance
 
 
-@functools.partial(driver_jit, static_argnames="plan")
 def _advance(
     shared: Operator | None,
     stacked: Operator | None,
@@ -40,6 +43,14 @@ def _advance(
         return _working_set.run(shared or operator, problem, state, plan, most_sets)
 
     return for_each(advance, (stacked, problems, states), plan.lockstep)
+
+
+# Only jax 0.10, the last for Python 3.11, still has XLA's older code generator.
+_OLDER_GENERATOR = (
+    {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else None
+)
+_compiles_sooner = jax.jit(_advance, static_argnames="plan", compiler_options=_OLDER_GENERATOR)
+_runs_faster = jax.jit(_advance, static_argnames="plan")
 
 
 def for_each(function: Callable[[Any], Any], batch: Any, lockstep: int) -> Any:

@@ -14,7 +14,6 @@ from jaxclf._tuning import svc as tuning
 from jaxclf.kernels import Kernel, Linear
 from jaxclf.svc import _host_kernels
 from jaxclf.svc._advance import Advance, compiled, for_each, stepped
-from jaxclf.svc._compiling import driver_jit
 from jaxclf.svc._frames import DirectRBF, framed
 from jaxclf.svc._operators import Computed, Operator, Stored, sum_chunks
 from jaxclf.svc._row_cache import RowCache
@@ -100,7 +99,7 @@ def _marked_first(marked: np.ndarray, tile: int) -> tuple[np.ndarray, np.ndarray
     return order, counts
 
 
-@functools.partial(driver_jit, static_argnames=["dtype", "store"])
+@functools.partial(jax.jit, static_argnames=["dtype", "store"])
 def _convert(points: Computed, dtype: np.dtype, store: bool) -> Operator:
     points = points.astype(dtype)
     return Stored(points.against(points)) if store else points
@@ -125,7 +124,7 @@ def _take_each(operator: Stored | Computed, rows: Array) -> Operator:
     return jax.vmap(operator.take)(rows)
 
 
-@functools.partial(driver_jit, static_argnames=["tile", "lockstep"])
+@functools.partial(jax.jit, static_argnames=["tile", "lockstep"])
 def _products(points: Computed, batch: tuple[Array, ...], tile: int, lockstep: int) -> Array:
     def products(one: tuple[Array, ...]) -> Array:
         targets, n_targets, columns, n_columns, weights = one
