@@ -24,7 +24,7 @@ FIRST_RIDGE, RIDGE_AFTER_SUCCESS, RIDGE_AFTER_FAILURE = 1e6, 0.25, 1e3
 # Up to this many rows, the cost of a call matters more than the cost of kernel values.
 SMALL_PROBLEM = 4096
 # Above this many rows, a CPU gains from solving a shortlist of them first.
-SHORTLIST_FROM = 6144
+SHORTLIST_FROM = 5120
 # Up to this many rows in a batch, compiling a third sooner is worth running a tenth slower.
 COMPILED_SOONER_UP_TO = 6144
 # From this many rows, one working set may take a good part of a second.
