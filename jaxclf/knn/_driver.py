@@ -67,7 +67,7 @@ class Searcher:
             numbers = np.arange(start, min(start + step, queries.shape[0]))
             with working_on(self._device):
                 rungs = self._ladder(k + leave_out, ordered or leave_out)
-                found = climb(rungs, queries, numbers, k + leave_out, self._device)
+                found = climb(rungs, queries, numbers, k + leave_out)
             self._check(found.distances)
             yield slice(start, start + step), _without(found, numbers) if leave_out else found
 

@@ -2,11 +2,10 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from jaxclf._devices import working_on
 from jaxclf._threads import thread_map
 from jaxclf._tuning import knn as tuning
 from jaxclf._types import Rows
@@ -28,15 +27,14 @@ Ladder: TypeAlias = Callable[[int, bool], list[Rung]]
 """From k, and whether the neighbours must be in order, to rungs; the last decides every query."""
 
 
-def climb(rungs: list[Rung], queries: Rows, numbers: np.ndarray, k: int, device: Any) -> Neighbors:
+def climb(rungs: list[Rung], queries: Rows, numbers: np.ndarray, k: int) -> Neighbors:
     """The ``k`` neighbours of ``queries[numbers]``."""
     found = Neighbors(np.empty((len(numbers), k)), np.empty((len(numbers), k), np.intp))
     is_decided = np.zeros(len(numbers), bool)
 
     def answer(rung: Rung, size: int, batch: np.ndarray) -> tuple[np.ndarray, Answer]:
         padding = size - len(batch) if rung.is_compiled else 0
-        with working_on(device):
-            return batch, rung.attempt(queries[np.pad(numbers[batch], (0, padding), mode="edge")])
+        return batch, rung.attempt(queries[np.pad(numbers[batch], (0, padding), mode="edge")])
 
     for rung in rungs:
         waiting = np.flatnonzero(~is_decided)
