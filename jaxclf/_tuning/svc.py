@@ -37,6 +37,10 @@ WIDE = 200
 EASY_STEPS = 2000
 # With no more free rows than this, it keeps to small blocks after that too.
 FEW_FREE_ROWS = 48
+# A large problem starts in small blocks too, if a sample shows at most this many α at their cost.
+FEW_BOUND_ROWS = 200
+# Of each class, the rows that stand for its mean in that sample, and those tested against it.
+ANCHOR_ROWS, TESTED_ROWS = 16, 512
 # Working sets in the first call for an easy problem, before any has been timed.
 FIRST_EASY_SETS = 16
 # Blocks solved within one shortlist, by bytes in a float. It bounds the wait for Ctrl-C.
@@ -110,10 +114,13 @@ def shortlist_aim(violation: Any, size: int) -> Any:
     return 0.05 * violation * violation.clip(max=1)
 
 
-def is_easy(steps: np.ndarray, n_free: np.ndarray, n_rows: int) -> bool:
+def is_easy(steps: np.ndarray, n_free: np.ndarray, n_rows: int, separated: bool) -> bool:
     """Whether small blocks still suit these problems. Large ones are another compilation."""
-    outgrown = (steps >= EASY_STEPS) & (n_free > FEW_FREE_ROWS)
-    return plan(n_rows, 1) != plan(n_rows, 1, easy=False) and not outgrown.any()
+    if plan(n_rows, 1, easy=True) == plan(n_rows, 1):
+        return False
+    if n_rows > SMALL_PROBLEM:
+        return separated and steps.max() < EASY_STEPS
+    return not ((steps >= EASY_STEPS) & (n_free > FEW_FREE_ROWS)).any()
 
 
 def float32_steps(n_rows: Any) -> Any:
@@ -147,16 +154,16 @@ def plan(
     cache_bytes: float = 200 * 2**20,
     *,
     shrinking: bool = True,
-    easy: bool = True,
+    easy: bool = False,
     batched: bool = False,
 ) -> Plan:
     """The sizes for one two-class problem. Small blocks suit an ``easy`` one: few rows are free."""
     small = n_rows <= SMALL_PROBLEM
     if on_cpu():
         shortlist = 2048 if n_rows < 12_000 else 4096 if n_rows < 150_000 else 16_384
-        shrinking = shrinking and n_rows > SHORTLIST_FROM
-        if easy and small:
-            block = 64 if batched and 96 < n_rows <= 2048 else 128
+        shrinking = shrinking and not easy and n_rows > SHORTLIST_FROM
+        if easy:
+            block = 64 if (batched and 96 < n_rows <= 2048) or not small else 128
         else:
             # A 512-row float32 block about fills a core's second-level cache.
             block = 384 if 512 < n_rows <= SHORTLIST_FROM else 512
@@ -164,7 +171,7 @@ def plan(
         tile = (4096, 64) if n_features <= 32 else (2048, 128 if small else 256)
         check_every = 4 if min(n_rows, block) <= 128 else 8
         # A step on so few rows is nearly all overhead, which problems in lockstep share.
-        lockstep = 8 if batched and n_rows <= 96 else 1
+        lockstep = 32 if batched and n_rows <= 96 else 1
     else:
         block, shortlist = 2048, 16_384
         shrinking = shrinking and n_rows > 1.5 * shortlist

@@ -23,14 +23,16 @@ from jaxclf.svc._source import Access, Limits, scales_of
 class DeviceSource:
     """Moves the points once, for all problems."""
 
-    def __init__(self, X: np.ndarray, kernel: Kernel, limits: Limits, mesh: Mesh | None):
+    def __init__(
+        self, X: np.ndarray, kernel: Kernel, limits: Limits, mesh: Mesh | None, separated: bool
+    ):
         size = round_up(tuning.padded_rows(len(X)), mesh.size if mesh else 1)
         self.frame, self._points = framed(X, kernel, size, mesh)
         self.scales = scales_of(self.frame.kernel, np.asarray(self._points.norms), len(X))
         self.fits_float32 = not isinstance(self.frame.kernel, DirectRBF)
         self.n_rows, self.masks_rows = len(X), mesh is not None
         self.workers = 1 if mesh else tuning.workers(len(X))
-        self._limits = limits
+        self._limits, self.separated = limits, separated
         linear = isinstance(kernel, Linear)
         self._width = 1 if linear else X.shape[1]
         worth_storing = tuning.worth_storing(size, self._width, limits.cache_bytes)
@@ -51,7 +53,7 @@ class DeviceSource:
         operator, n_rows = self._operators[dtype], rows.shape[1]
         cache_bytes = self._limits.cache_bytes
         shared = n_rows == len(self.scales.own) and (rows == np.arange(n_rows)).all()
-        if not (self._store or self.masks_rows):
+        if not (easy or self._store or self.masks_rows):
             share = cache_bytes / (1 if shared else self.workers) / len(rows)
             if tuning.worth_caching(n_rows, self._width, share):
                 own = [operator if shared else _take(operator, listed) for listed in rows]

@@ -29,7 +29,7 @@ from jaxclf.svc._source import Access, Limits, Scales, scales_of
 class HostSource:
     """Small problems go to the device as whole matrices. Large ones are stepped on the host."""
 
-    fits_float32, masks_rows = True, False
+    fits_float32, separated, masks_rows = True, False, False
 
     def __init__(self, X: Rows, kernel: AnyKernel, limits: Limits):
         self._X, self._kernel, self._limits = X, kernel, limits

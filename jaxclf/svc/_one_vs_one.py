@@ -8,6 +8,7 @@ from jax.sharding import Mesh
 
 from jaxclf._memory import require_memory
 from jaxclf._tiling import dense
+from jaxclf._tuning.svc import SMALL_PROBLEM
 from jaxclf._types import Rows
 from jaxclf.kernels import Kernel, Linear
 from jaxclf.svc import _batches
@@ -17,6 +18,7 @@ from jaxclf.svc._host_source import HostSource
 from jaxclf.svc._machine import Machine, normals
 from jaxclf.svc._pairs import Pairs
 from jaxclf.svc._rounds import Outcome, Stopping
+from jaxclf.svc._separation import looks_separated
 from jaxclf.svc._source import Limits, Source
 from jaxclf.svc._twins import find_twins, merge, share_out
 
@@ -52,7 +54,7 @@ class Fits:
         self._kernel = settings.kernel
         n_classes = int(codes.max()) + 1
         _require_room(len(Cs) * len(weights), n_classes, len(codes))
-        source, self._twins = _source_for(X, codes, weights.max(0) > 0, settings)
+        source, self._twins = _source_for(X, codes, weights.max(0), Cs[0], settings)
         self._origin = source.frame.origin if isinstance(source, DeviceSource) else None
         start = np.zeros((n_classes - 1, len(codes))) if start is None else start
         if self._twins is not None:
@@ -94,10 +96,11 @@ def _require_room(n_fits: int, n_classes: int, n_rows: int) -> None:
 
 
 def _source_for(
-    X: Rows, codes: np.ndarray, used: np.ndarray, settings: Settings
+    X: Rows, codes: np.ndarray, weights: np.ndarray, C: float, settings: Settings
 ) -> tuple[Source, np.ndarray | None]:
     """The source of kernel values, and the twins if rows are to be merged."""
     kernel, limits, _, mesh = settings
+    used = weights > 0
     if not used.all():
         # Unused rows are masked, but a wild one would still spoil the scales of the others.
         stand_ins = np.where(used, np.arange(len(used)), used.argmax())
@@ -106,5 +109,7 @@ def _source_for(
         size = _BYTES_PER_CELL * X.shape[0] * X.shape[1]
         require_memory(size, "The solver's copies of X", "Use fewer rows or features.")
         X = dense(X)
-        return DeviceSource(X, kernel, limits, mesh), find_twins(X, codes)
+        is_large = np.sort(np.bincount(codes))[-2:].sum() > SMALL_PROBLEM
+        separated = is_large and looks_separated(X, codes, kernel, C * weights[used].mean())
+        return DeviceSource(X, kernel, limits, mesh, separated), find_twins(X, codes)
     return HostSource(X, kernel, limits), None

@@ -107,7 +107,7 @@ def _converge(
             ledger.forget_errors(is_open)
 
         n_free = optimality.is_free(ledger.beta, ledger.lower, ledger.upper).sum(1)
-        easy = tuning.is_easy(steps[is_open], n_free[is_open], costs.shape[1])
+        easy = tuning.is_easy(steps[is_open], n_free[is_open], costs.shape[1], source.separated)
         allowed = np.minimum(limit, tuning.float32_steps(sizes)) if in_float32 else limit
         if easy:
             allowed = np.minimum(allowed, 2 * steps + tuning.EASY_STEPS)

@@ -42,6 +42,8 @@ class Source(Protocol):
     scales: Scales
     fits_float32: bool
     """Whether ``scales`` hold in float32 too."""
+    separated: bool
+    """Whether large problems are expected to have few support vectors."""
     workers: int
     """Threads that may use the source at once."""
     masks_rows: bool

@@ -14,6 +14,7 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.preprocessing import MinMaxScaler
 
 from jaxclf import SVC, kernels
+from jaxclf.svc._separation import looks_separated
 from tests.svc.oracles import assert_converged, gram, overlapping
 
 
@@ -250,3 +251,29 @@ def test_integer_rows_give_float_support_vectors():
     X = (20 * X + 100).astype(np.uint8)
     model = SVC().fit(X, y)
     assert_array_equal(model.support_vectors_ - 255, X[model.support_] - 255.0)
+
+
+def two_clouds(n_rows, n_features, distance):
+    X, y = overlapping(n_rows, n_features)
+    return X + distance * y[:, None], y
+
+
+@pytest.mark.parametrize(
+    ("distance", "gamma", "C", "few"),
+    [(8, 0.01, 1, True), (0, 0.01, 1, False), (8, 0.01, 1e-3, False), (8, 3, 1, False)],
+)
+def test_a_sample_foretells_few_support_vectors(distance, gamma, C, few):
+    X, y = two_clouds(1200, 5, distance)
+    assert (len(svm.SVC(gamma=gamma, C=C).fit(X, y).support_) < 200) == few
+    assert looks_separated(X, y, kernels.RBF(gamma), C) == few
+
+
+@pytest.mark.parametrize("wrong_labels", [0, 150])
+def test_large_separated_classes_converge_whatever_the_sample_missed(wrong_labels, monkeypatch):
+    monkeypatch.setattr("jaxclf.svc._one_vs_one.looks_separated", lambda *_: True)
+    monkeypatch.setattr("jaxclf._tuning.svc.EASY_STEPS", 500)
+    X, y = two_clouds(4200, 5, 8)
+    y[:wrong_labels] = 1 - y[:wrong_labels]
+    model = SVC().fit(X, y)
+    assert (model.n_iter_ > 500) == bool(wrong_labels)
+    assert_converged(model, gram(X, X, gamma=model._gamma), y)
