@@ -7,7 +7,7 @@ import numpy as np
 from jaxclf._monitor import Monitor
 from jaxclf._status import Status
 from jaxclf._tuning import basis as tuning
-from jaxclf.basis._descent import resumed
+from jaxclf.basis._descent import State, resumed
 from jaxclf.basis._params import Params
 from jaxclf.basis._plan import Plan
 from jaxclf.basis._stopping import Validation, has_settled
@@ -34,10 +34,16 @@ class Epochs:
         rate = plan.learning_rate
         self._step_size = {"adam": rate, "gd": rate * table.total_weight, "lbfgs": 1.0}[plan.solver]
         if moments:
-            self.state = resumed(plan.solver, params, [np.array(leaf)[None] for leaf in moments])
+            state = resumed(plan.solver, params, [np.array(leaf)[None] for leaf in moments])
         else:
-            self.state = table.start(plan.solver, params, self.l2)
+            state = table.start(plan.solver, params, self.l2)
+        self._step_work, self._n_starts = table.step_work(params), len(params.V)
+        self._state = table.swap_layout(state)
         self.costs: list[np.ndarray] = []
+
+    @property
+    def state(self) -> State:
+        return self._table.swap_layout(self._state)
 
     def run(self, validation: Validation | None, rng: np.random.Generator) -> Status:
         plan = self._plan
@@ -68,12 +74,13 @@ class Epochs:
             taken = len(self.costs) * n_batches + np.arange(len(order))
             step_sizes *= np.minimum((taken + 1) / tuning.WARM_UP_STEPS, 1)
             step_sizes *= 1 - taken / n_batches / plan.max_iter
-        work = self._table.step_work(self.state.params)
-        costs = np.empty((0, len(self.state.params.V)))
-        for budget in self._monitor.chunks(max(tuning.sizes().first_call_work // work, 1)):
+        costs = np.empty((0, self._n_starts))
+        for budget in self._monitor.chunks(
+            max(tuning.sizes().first_call_work // self._step_work, 1)
+        ):
             steps = slice(len(costs), len(costs) + min(budget, tuning.MOST_STEPS_A_CALL))
-            self.state, latest = self._table.advance(
-                plan.solver, self.state, order[steps], step_sizes[steps], self.l2
+            self._state, latest = self._table.advance(
+                plan.solver, self._state, order[steps], step_sizes[steps], self.l2
             )
             costs = np.concatenate([costs, latest])
             done = (len(self.costs) + len(costs) / n_batches) / plan.max_iter

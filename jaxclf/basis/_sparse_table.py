@@ -1,7 +1,7 @@
 """A table that stays on the host, where SciPy forms X Vᵀ and Xᵀ D for each step.
 
 SciPy wants each feature's weights side by side. So steps are taken on Vᵀ, which the optimizers
-cannot tell from V, and the states that come back are transposed views.
+cannot tell from V.
 """
 
 import dataclasses
@@ -28,18 +28,23 @@ class SparseTable(Table):
         dealt = self._rows[0, : self.n_batches]
         self._X = [self._scaled(data.X[rows[rows >= 0]], scaling.factor) for rows in dealt]
         self._shift = (scaling.centre * scaling.factor).astype(dtype)
+        self._slope: np.ndarray | None = None
+
+    def swap_layout(self, state: State) -> State:
+        return _transposed(state)
 
     def advance(
         self, solver: str, state: State, order: np.ndarray, step_sizes: np.ndarray, l2: float
     ) -> tuple[State, np.ndarray]:
-        state = _transposed(state)
         costs = []
         for index, step_size in zip(order, step_sizes.astype(self.dtype), strict=True):
             value, slope = self._backpropagate(state.params, index)
             slope = dataclasses.replace(slope, V=self._slope_of_directions(slope, index))
-            state, value = _update(solver, state, value, slope, step_size, self.dtype.type(l2))
-            costs.append(np.array(value))
-        return _transposed(state), np.array(costs)
+            # Were the update to give the penalty too, XLA would copy V for it.
+            costs.append(np.add(value, _penalty(state.params, self.dtype.type(l2))))
+            state = _update(solver, state, value, slope, step_size, self.dtype.type(l2))
+            jax.block_until_ready(state)  # before the slope is overwritten
+        return state, np.array(costs)
 
     def mean_cost(self, params: Params, l2: float, n_batches: int) -> np.ndarray:
         params = _transposed(params)
@@ -66,12 +71,13 @@ class SparseTable(Table):
     def _slope_of_directions(self, slope: Params, index: int) -> np.ndarray:
         """∂Vᵀ, from the D that ``slope`` holds in its place."""
         D = np.asarray(slope.V)
-        result = aligned_empty((len(D), len(self._shift), D.shape[1]), self.dtype)
-        for start, out in zip(D, result, strict=True):
+        if self._slope is None:  # kept, since fresh pages cost as much as the product
+            self._slope = aligned_empty((len(D), len(self._shift), D.shape[1]), self.dtype)
+        for start, out in zip(D, self._slope, strict=True):
             out[:] = self._X[index].T @ start.T
         if self._shift.any():
-            result -= self._shift[:, None] * np.asarray(slope.c)[:, None]
-        return result
+            self._slope -= self._shift[:, None] * np.asarray(slope.c)[:, None]
+        return self._slope
 
 
 def _transposed(tree: Any) -> Any:
@@ -88,10 +94,10 @@ def _transposed(tree: Any) -> Any:
 @functools.partial(jax.jit, static_argnames="solver", donate_argnames="state")
 def _update(
     solver: str, state: State, value: Array, slope: Params, step_size: Array, l2: Array
-) -> tuple[State, Array]:
-    def update(state: State, value: Array, slope: Params) -> tuple[State, Array]:
+) -> State:
+    def update(state: State, value: Array, slope: Params) -> State:
         objective = functools.partial(network.penalised, l2=l2, value=value, slope=slope)
-        return step(SOLVERS[solver], state, objective, step_size)
+        return step(SOLVERS[solver], state, objective, step_size)[0]
 
     return jax.vmap(update)(state, value, slope)
 

@@ -51,6 +51,10 @@ class Table(abc.ABC):
         batches = self._batches if solver == "lbfgs" else None
         return _start(solver, params, batches, self.dtype.type(l2))
 
+    def swap_layout(self, state: State) -> State:
+        """``state`` in the layout that `advance` takes and gives, or back in the usual one."""
+        return state
+
     @abc.abstractmethod
     def advance(
         self, solver: str, state: State, order: np.ndarray, step_sizes: np.ndarray, l2: float
