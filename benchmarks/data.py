@@ -153,6 +153,12 @@ def classification(
     return data.halved() if classes == 2 else data
 
 
+def blobs(rows: int, queries: int, features: int, classes: int = 2) -> Dataset:
+    """A tight cloud for each class, far from the others."""
+    X, y = datasets.make_blobs(rows + queries, features, centers=classes, random_state=0)
+    return _cut(X.astype(np.float32), y, rows)
+
+
 def documents(rows: int, queries: int, features: int, length: int = 100) -> Dataset:
     """TF-IDF rows with about ``length`` columns set, on two overlapping topics."""
     rng = np.random.default_rng(0)

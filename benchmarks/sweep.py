@@ -129,6 +129,10 @@ def sweep_svc() -> Iterator[Case]:
     many = usual.on(queries=1000).but(phases=(*EACH, "decision_function"))
     yield many.on(classes=10).case("data: 10 classes")
     yield many.on(rows=3000, classes=100).case("data: 100 classes")
+    apart = usual.but(source=data.blobs)
+    yield apart.on(rows=100_000).case("data: far apart")
+    yield apart.on(rows=40_000, classes=5).case("data: 5 classes far apart")
+    yield apart.on(rows=3000, classes=100).case("data: 100 classes far apart")
 
     yield from _pure(PURE_SVC, "decision_function")
     for kernel in "linear", "poly", "sigmoid":
