@@ -110,6 +110,6 @@ def _source_for(
         require_memory(size, "The solver's copies of X", "Use fewer rows or features.")
         X = dense(X)
         is_large = np.sort(np.bincount(codes))[-2:].sum() > SMALL_PROBLEM
-        separated = is_large and looks_separated(X, codes, kernel, C * weights[used].mean())
+        separated = is_large and looks_separated(X, codes, weights, kernel, C)
         return DeviceSource(X, kernel, limits, mesh, separated), find_twins(X, codes)
     return HostSource(X, kernel, limits), None

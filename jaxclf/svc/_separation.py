@@ -8,13 +8,17 @@ from jaxclf.svc._host_kernels import against
 
 
 @np.errstate(all="ignore")  # an overflow, which the solver reports, answers no
-def looks_separated(X: np.ndarray, codes: np.ndarray, kernel: Kernel, cost: float) -> bool:
+def looks_separated(
+    X: np.ndarray, codes: np.ndarray, weights: np.ndarray, kernel: Kernel, C: float
+) -> bool:
     """Whether the line between each two classes' means, in the kernel's space, parts them widely.
 
     If w along that line leaves a gap between the classes, it scales to a hard margin. The optimum
-    then has Σα ≤ 4 ‖w‖² / gap², which bounds the number of α at ``cost``.
+    then has Σα ≤ 4 ‖w‖² / gap², which bounds the number of α at their cost.
     """
-    members = np.split(np.argsort(codes, kind="stable"), np.bincount(codes).cumsum()[:-1])
+    used = np.flatnonzero(weights)
+    sizes, cost = np.bincount(codes[used]), C * weights[used].mean()
+    members = np.split(used[np.argsort(codes[used], kind="stable")], sizes[sizes > 0].cumsum()[:-1])
     # A mean comes from other rows than are tested, or a narrow kernel would seem to part anything.
     anchors = [_spaced(rows[::2], tuning.ANCHOR_ROWS) for rows in members]
     tested = [_spaced(rows[1::2], tuning.TESTED_ROWS) for rows in members]

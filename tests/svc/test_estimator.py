@@ -265,7 +265,16 @@ def two_clouds(n_rows, n_features, distance):
 def test_a_sample_foretells_few_support_vectors(distance, gamma, C, few):
     X, y = two_clouds(1200, 5, distance)
     assert (len(svm.SVC(gamma=gamma, C=C).fit(X, y).support_) < 200) == few
-    assert looks_separated(X, y, kernels.RBF(gamma), C) == few
+    assert looks_separated(X, y, np.ones(1200), kernels.RBF(gamma), C) == few
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(("weight", "C"), [(1, 1), (1e10, 1e300), (1e306, 1e-306)])
+def test_the_sample_has_no_weightless_row_and_takes_any_cost(weight, C):
+    X, y = two_clouds(1200, 5, 8)
+    y = np.where(np.arange(1200) % 3, 2 * y, np.random.default_rng(0).integers(3, size=1200))
+    weights = np.where(np.arange(1200) % 3, weight, 0.0)
+    assert looks_separated(X, y, weights, kernels.RBF(0.01), C)
 
 
 @pytest.mark.parametrize("wrong_labels", [0, 150])
