@@ -123,6 +123,11 @@ def is_easy(steps: np.ndarray, n_free: np.ndarray, n_rows: int, separated: bool)
     return not ((steps >= EASY_STEPS) & (n_free > FEW_FREE_ROWS)).any()
 
 
+def worth_sampling(n_rows: int) -> bool:
+    """Whether knowing that its classes are separated could change a problem's plan."""
+    return on_cpu() and n_rows > SMALL_PROBLEM
+
+
 def float32_steps(n_rows: Any) -> Any:
     """Gradient steps after which a problem counts as ill-conditioned and moves to float64."""
     return 5_000 + 20 * n_rows

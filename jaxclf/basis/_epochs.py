@@ -37,7 +37,6 @@ class Epochs:
             state = resumed(plan.solver, params, [np.array(leaf)[None] for leaf in moments])
         else:
             state = table.start(plan.solver, params, self.l2)
-        self._step_work, self._n_starts = table.step_work(params), len(params.V)
         self._state = table.swap_layout(state)
         self.costs: list[np.ndarray] = []
 
@@ -74,10 +73,9 @@ class Epochs:
             taken = len(self.costs) * n_batches + np.arange(len(order))
             step_sizes *= np.minimum((taken + 1) / tuning.WARM_UP_STEPS, 1)
             step_sizes *= 1 - taken / n_batches / plan.max_iter
-        costs = np.empty((0, self._n_starts))
-        for budget in self._monitor.chunks(
-            max(tuning.sizes().first_call_work // self._step_work, 1)
-        ):
+        work = self._table.step_work(self._state.params)
+        costs = np.empty((0, len(self._state.params.V)))
+        for budget in self._monitor.chunks(max(tuning.sizes().first_call_work // work, 1)):
             steps = slice(len(costs), len(costs) + min(budget, tuning.MOST_STEPS_A_CALL))
             self._state, latest = self._table.advance(
                 plan.solver, self._state, order[steps], step_sizes[steps], self.l2

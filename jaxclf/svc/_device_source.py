@@ -58,7 +58,7 @@ class DeviceSource:
             if tuning.worth_caching(n_rows, self._width, share):
                 own = [operator if shared else _take(operator, listed) for listed in rows]
                 caches = [_cache(points, share) for points in own]
-                return stepped(caches, easy)
+                return stepped(caches, easy=False)
         shrinking = self._limits.shrinking and not self._store
         plan = tuning.plan(
             n_rows, self._width, cache_bytes, shrinking=shrinking, easy=easy, batched=len(rows) > 1

@@ -8,7 +8,7 @@ from jax.sharding import Mesh
 
 from jaxclf._memory import require_memory
 from jaxclf._tiling import dense
-from jaxclf._tuning.svc import SMALL_PROBLEM
+from jaxclf._tuning.svc import worth_sampling
 from jaxclf._types import Rows
 from jaxclf.kernels import Kernel, Linear
 from jaxclf.svc import _batches
@@ -109,7 +109,7 @@ def _source_for(
         size = _BYTES_PER_CELL * X.shape[0] * X.shape[1]
         require_memory(size, "The solver's copies of X", "Use fewer rows or features.")
         X = dense(X)
-        is_large = np.sort(np.bincount(codes))[-2:].sum() > SMALL_PROBLEM
-        separated = is_large and looks_separated(X, codes, weights, kernel, C)
+        largest_pair = np.sort(np.bincount(codes))[-2:].sum()
+        separated = worth_sampling(largest_pair) and looks_separated(X, codes, weights, kernel, C)
         return DeviceSource(X, kernel, limits, mesh, separated), find_twins(X, codes)
     return HostSource(X, kernel, limits), None
