@@ -14,7 +14,7 @@ from benchmarks.contestants import OURS
 from benchmarks.jobs import Case
 from benchmarks.measure import Measurement, Workers, preload
 from benchmarks.results import Record
-from jaxclf._devices import resolve
+from jaxclf._core.devices import resolve
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -60,7 +60,7 @@ def time_limit(peers: list[Measurement], arguments: argparse.Namespace) -> float
 def run_case(suite: str, case: Case, workers: Workers, arguments: argparse.Namespace) -> Record:
     data = case.load().head(arguments.max_rows, arguments.max_rows)
     name = case.name + " (stand-in data)" * data.stand_in + " (cut)" * bool(arguments.max_rows)
-    record = Record(suite, name, list(data.X.shape), list(case.job.phases), [])
+    record = Record(suite, name, list(data.X.shape), list(case.job.phases), [], case.job.peer_floor)
     with tempfile.TemporaryDirectory() as folder:
         data_file = Path(folder, "data")
         joblib.dump(case.form(data) if case.form else data, data_file)

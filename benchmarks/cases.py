@@ -1,5 +1,6 @@
 """The suites: what is measured, on which data, and against whom."""
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
@@ -14,6 +15,10 @@ from benchmarks.contestants import ours
 from benchmarks.data import Dataset, clusters, gaussian, prepared, raw
 from benchmarks.jobs import BOTH, EACH, FIT, PREDICT, Case, Form, Job, Load
 from benchmarks.sweep import sweep_basis, sweep_knn, sweep_svc, tenfold
+
+EVERYDAY_DTYPES = (np.float64, np.float32)
+# Nobody waits for 20 ms, so a peer gains nothing by being faster than that.
+EVERYDAY_TIMING: dict[str, Any] = {"warm_seconds": 0.4, "peer_floor": 0.02}
 
 
 def _svc(name: str, load: Load, C: float, form: Form | None = None, **parameters: Any) -> Case:
@@ -41,6 +46,21 @@ def svc() -> Iterator[Case]:
     yield _svc("fashion 0 v 6", lambda: raw("fashion").only(0, 6), 10)
     for name in "letter", "usps", "fashion":
         yield _svc(f"{name} all classes", partial(prepared, name), 10)
+
+
+def _everyday_svc(names: tuple[str, ...]) -> Iterator[Case]:
+    for dtype, C, name in itertools.product(EVERYDAY_DTYPES, (1, 30, 1000), names):
+        job = Job({"C": C}, EACH, **EVERYDAY_TIMING)
+        load = partial(data.everyday, name, dtype)
+        yield Case(f"{name}, C={C}, {dtype.__name__}", load, lineups.DEFAULT_SVC, job)
+
+
+def svc_everyday() -> Iterator[Case]:
+    return _everyday_svc(data.TUNED_ON)
+
+
+def svc_unseen() -> Iterator[Case]:
+    return _everyday_svc(data.UNSEEN)
 
 
 def svc_generated() -> Iterator[Case]:
@@ -79,6 +99,21 @@ def knn() -> Iterator[Case]:
             yield _knn(
                 f"Gaussian 100,000 × {features}", partial(gaussian, 100_000, 4096, features), k
             )
+
+
+def _everyday_knn(names: tuple[str, ...]) -> Iterator[Case]:
+    for dtype, name in itertools.product(EVERYDAY_DTYPES, names):
+        job = Job({"n_neighbors": 5}, BOTH, **EVERYDAY_TIMING)
+        load = partial(data.everyday, name, dtype)
+        yield Case(f"{name}, {dtype.__name__}", load, lineups.KNN, job)
+
+
+def knn_everyday() -> Iterator[Case]:
+    return _everyday_knn(data.TUNED_ON)
+
+
+def knn_unseen() -> Iterator[Case]:
+    return _everyday_knn(data.UNSEEN)
 
 
 def knn_narrow() -> Iterator[Case]:
@@ -190,7 +225,8 @@ def accelerator() -> Iterator[Case]:
 SUITES = {
     suite.__name__.replace("_", "-"): suite
     for suite in (
-        *(svc, svc_generated, svc_linear, svc_stack, knn, knn_narrow, knn_other),
+        *(svc, svc_everyday, svc_unseen, svc_generated, svc_linear, svc_stack),
+        *(knn, knn_everyday, knn_unseen, knn_narrow, knn_other),
         *(basis, basis_defaults, basis_predict, basis_pure),
         *(tuning, small, first_calls, sparse, memory, published),
         *(sweep_svc, sweep_knn, sweep_basis, tenfold, scaling, accelerator),

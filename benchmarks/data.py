@@ -30,6 +30,22 @@ SHAPES = {
     "vowel": (528, 462, 10, 11),
     "fashion": (60_000, 10_000, 784, 10),
 }
+# Tables of the size that most users have. Code is tuned on the first six, and never on the others.
+EVERYDAY = {
+    "banana": (3_975, 1_325, 2, 2),
+    "chess": (2_397, 799, 73, 2),
+    "optdigits": (4_215, 1_405, 64, 10),
+    "phoneme": (4_053, 1_351, 5, 2),
+    "ring": (5_550, 1_850, 20, 2),
+    "segment": (1_732, 578, 19, 7),
+    "marketing": (5_157, 1_719, 13, 9),
+    "hiva": (2_883, 962, 1_617, 2),
+    "kr-vs-k": (21_042, 7_014, 23, 18),
+    "spambase": (3_447, 1_150, 57, 2),
+    "splice": (2_392, 798, 287, 3),
+    "nursery": (9_720, 3_240, 27, 5),
+}
+TUNED_ON, UNSEEN = tuple(EVERYDAY)[:6], tuple(EVERYDAY)[6:]
 BUNDLED = ("iris", "digits", "wine", "breast_cancer")
 STANDARDISED = ("ijcnn1", "letter", "magic04", "shuttle")
 
@@ -93,6 +109,19 @@ def raw(name: str) -> Dataset:
 def prepared(name: str) -> Dataset:
     """A set as it is usually given to these models."""
     return raw(name).scaled(StandardScaler()) if name in STANDARDISED else raw(name)
+
+
+@functools.cache
+def everyday(name: str, dtype: type = np.float64) -> Dataset:
+    """A set named in `EVERYDAY`, with every column standardised that is not all 0 and 1."""
+    folder = os.environ.get("JAXCLF_DATA")
+    if folder:
+        path = f"{folder}/everyday/{name}"
+        data = Dataset(*_read_libsvm(f"{path}.gz", f"{path}.t.gz"))
+    else:
+        data = replace(clusters(*EVERYDAY[name]), stand_in=True)
+    is_binary, scaler = np.isin(data.X, [0, 1]).all(0), StandardScaler().fit(data.X)
+    return data.map(lambda X: np.where(is_binary, X, scaler.transform(X))).astype(dtype)
 
 
 def textbook() -> Dataset:

@@ -30,6 +30,8 @@ class Job:
     """How long warm runs go on. A case about memory or accuracy needs none."""
     shares_process: bool = False
     """Whether a contestant may keep its process, and its compiled code, from the case before."""
+    peer_floor: float = 0.0
+    """A peer that takes less than so many seconds counts as taking that long, in warm ratios."""
 
     @property
     def timed_steps(self) -> list[str]:

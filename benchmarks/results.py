@@ -34,6 +34,7 @@ class Record:
     shape: list[int]
     phases: list[str]
     measurements: list[Measurement]
+    peer_floor: float = 0.0
 
     @property
     def ours(self) -> list[Measurement]:
@@ -56,7 +57,9 @@ class Record:
         best, own = min(filter(None, rivals), default=None), seconds(ours, phase, first=first)
         if best is None or own is None or own.is_lower_bound:
             return None
-        return Figure(best.value / own.value, best.is_lower_bound)
+        return Figure(
+            max(best.value, 0 if first else self.peer_floor) / own.value, best.is_lower_bound
+        )
 
 
 def seconds(measurement: Measurement, phase: str, *, first: bool = False) -> Figure | None:
