@@ -13,10 +13,10 @@ from typing import Any, ClassVar
 import jax.numpy as jnp
 from jax import Array
 
-from jaxclf._checks import Faults, as_matrix, checked, finite
-from jaxclf._products import row_products
-from jaxclf._pytrees import pytree, static
-from jaxclf._types import Numeric
+from jaxclf._core.checks import Faults, as_matrix, checked, finite
+from jaxclf._core.products import row_products
+from jaxclf._core.pytrees import pytree, static
+from jaxclf._core.types import Numeric
 
 __all__ = ["RBF", "Kernel", "Linear", "Polynomial", "Sigmoid"]
 

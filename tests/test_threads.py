@@ -1,7 +1,7 @@
 import jax
 import jax.numpy as jnp
 
-from jaxclf._threads import thread_map
+from jaxclf._core.threads import thread_map
 
 
 def test_threads_work_on_the_callers_device_and_in_its_float_width():

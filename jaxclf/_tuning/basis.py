@@ -7,7 +7,7 @@ an untuned fit gives, so they are the same everywhere.
 import math
 from typing import NamedTuple
 
-from jaxclf import _tuning
+from jaxclf._core import devices
 
 
 class Sizes(NamedTuple):
@@ -64,7 +64,7 @@ _GPU = Sizes(
 
 
 def sizes() -> Sizes:
-    return _CPU if _tuning.platform() == "cpu" else _GPU
+    return _CPU if devices.platform() == "cpu" else _GPU
 
 
 def query_threads(n_chunks: int) -> int:
@@ -77,7 +77,7 @@ def host_threads(n_tiles: int) -> int:
 
 def _threads(wanted: int) -> int:
     """As `thread_map` counts them: 0, for the caller's own, in place of one."""
-    count = min(wanted, _tuning.cores())
+    count = min(wanted, devices.cores())
     return count if count > 1 else 0
 
 

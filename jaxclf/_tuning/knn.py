@@ -4,7 +4,7 @@ import functools
 from pathlib import Path
 from typing import NamedTuple
 
-from jaxclf import _tuning
+from jaxclf._core import devices
 
 
 class Sizes(NamedTuple):
@@ -34,7 +34,7 @@ class Sizes(NamedTuple):
 
 
 def sizes() -> Sizes:
-    if _tuning.platform() == "cpu":
+    if devices.platform() == "cpu":
         return Sizes(
             query_tile=512,
             row_tile=1024,
@@ -44,7 +44,7 @@ def sizes() -> Sizes:
             candidate_bytes=12 * 2**20,
             minima_bytes=18 * 2**20,
             kept_values={"bfloat16": 3 * 2**24, "float32": 2**23},
-            threads=min(_tuning.cores(), 4),
+            threads=min(devices.cores(), 4),
             narrow_products=_cpu_multiplies_bfloat16(),
             boxes=True,
         )
@@ -65,7 +65,7 @@ def sizes() -> Sizes:
 
 def within_free_memory(query_tile: int) -> int:
     """``query_tile``, halved until the calls in flight take half a GPU's free memory at most."""
-    free = 0 if _tuning.platform() == "cpu" else _tuning.free_bytes()
+    free = 0 if devices.platform() == "cpu" else devices.free_bytes()
     full = sizes()
     call_bytes = full.candidate_bytes + full.minima_bytes + 4 * full.query_tile * full.row_tile
     while 0 < free < 2 * full.threads * call_bytes and query_tile > SMALLEST_QUERY_TILE:

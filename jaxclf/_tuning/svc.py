@@ -4,9 +4,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxclf import _tuning
-from jaxclf._tiling import bucket, power_of_two, round_up
-from jaxclf._tuning import on_cpu
+from jaxclf._core import devices
+from jaxclf._core.devices import on_cpu
+from jaxclf._core.tiling import bucket, power_of_two, round_up
 
 # --- Gradient steps on one block ---
 # The step grows by this much each time, until the measured curvature objects.
@@ -215,7 +215,7 @@ def worth_storing(n_rows: int, n_features: int, cache_bytes: float) -> bool:
     """Whether to form a square kernel matrix once, and keep it on the device."""
     if on_cpu():
         return n_features >= WIDE and n_rows <= SMALL_PROBLEM and 8 * n_rows**2 <= cache_bytes
-    return 8 * n_rows**2 <= max(cache_bytes, _tuning.free_bytes() / 4)
+    return 8 * n_rows**2 <= max(cache_bytes, devices.free_bytes() / 4)
 
 
 def product_tile(n_rows: int, n_features: int) -> int:
@@ -242,7 +242,7 @@ def padded_rows(n_rows: int, n_problems: int = 1) -> int:
 
 def workers(n_rows: int) -> int:
     """Threads that solve batches of problems: one problem keeps only one core busy."""
-    return _tuning.cores() if on_cpu() and n_rows >= 400 else 1
+    return devices.cores() if on_cpu() and n_rows >= 400 else 1
 
 
 def batch_size(n_problems: int, n_rows: int, row_width: int, n_workers: int) -> int:

@@ -1,7 +1,7 @@
 """Sizes and thresholds of the SVC's predictions."""
 
-from jaxclf._tiling import power_of_two, round_up
-from jaxclf._tuning import on_cpu
+from jaxclf._core.devices import on_cpu
+from jaxclf._core.tiling import power_of_two, round_up
 from jaxclf._tuning.svc import FEATURES_PER_EXPONENTIAL, HOST_TILE
 
 # Below this many multiplications, a prediction saves less in float32 than the compilation costs.

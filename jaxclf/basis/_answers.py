@@ -10,9 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxclf._products import matmul, row_products
+from jaxclf._core.products import matmul, row_products
+from jaxclf._core.types import Numeric
 from jaxclf._tuning import basis as tuning
-from jaxclf._types import Numeric
 from jaxclf.basis import _network as network
 from jaxclf.basis._activations import unit
 from jaxclf.basis._chunks import Chunk, map_chunk

@@ -8,11 +8,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxclf._products import matmul, row_products
-from jaxclf._sharding import map_shards
-from jaxclf._tiling import pad_rows, power_of_two, round_up
+from jaxclf._core.products import matmul, row_products
+from jaxclf._core.sharding import map_shards
+from jaxclf._core.tiling import pad_rows, power_of_two, round_up
+from jaxclf._core.types import Numeric
 from jaxclf._tuning import basis as tuning
-from jaxclf._types import Numeric
 from jaxclf.basis import _network as network
 from jaxclf.basis._params import Params
 

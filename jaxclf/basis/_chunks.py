@@ -13,10 +13,10 @@ import numpy as np
 from jax import Array, lax
 from scipy import sparse
 
-from jaxclf._pytrees import pytree, static
-from jaxclf._tiling import ALIGNMENT, aligned_empty, pad_rows
+from jaxclf._core.pytrees import pytree, static
+from jaxclf._core.tiling import ALIGNMENT, aligned_empty, pad_rows
+from jaxclf._core.types import Numeric, Rows
 from jaxclf._tuning import basis as tuning
-from jaxclf._types import Numeric, Rows
 
 
 @pytree

@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxclf._tiling import is_thin
+from jaxclf._core.tiling import is_thin
+from jaxclf._core.types import Rows
 from jaxclf._tuning import basis as tuning
-from jaxclf._types import Rows
 
 
 class Data(NamedTuple):

@@ -10,9 +10,9 @@ from jax import Array, lax
 from jax.sharding import Mesh
 from scipy import sparse
 
-from jaxclf._sharding import place_rows
-from jaxclf._threads import thread_map
-from jaxclf._tiling import aligned_empty, dense, pad_rows
+from jaxclf._core.sharding import place_rows
+from jaxclf._core.threads import thread_map
+from jaxclf._core.tiling import aligned_empty, dense, pad_rows
 from jaxclf._tuning import basis as tuning
 from jaxclf.basis import _network as network
 from jaxclf.basis._batches import Batches, cost_and_gradient, total_loss

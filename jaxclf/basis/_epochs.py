@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from jaxclf._monitor import Monitor
+from jaxclf._core.monitor import Monitor
 from jaxclf._status import Status
 from jaxclf._tuning import basis as tuning
 from jaxclf.basis._descent import State, resumed

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import optax
 from jax import Array, lax
 
-from jaxclf._checks import (
+from jaxclf._core.checks import (
     Faults,
     as_matrix,
     as_scalar,
@@ -21,11 +21,11 @@ from jaxclf._checks import (
     finite,
     signed_labels,
 )
-from jaxclf._pytrees import pytree
-from jaxclf._sharding import map_shards, shard_count
+from jaxclf._core.pytrees import pytree
+from jaxclf._core.sharding import map_shards, shard_count
+from jaxclf._core.tiling import map_tiles, pad_rows, round_up
+from jaxclf._core.types import Numeric
 from jaxclf._status import Status
-from jaxclf._tiling import map_tiles, pad_rows, round_up
-from jaxclf._types import Numeric
 from jaxclf.basis import _network as network
 from jaxclf.basis._batches import Batches, cost_and_gradient, deal, tile_rows, total_loss
 from jaxclf.basis._descent import State, primed, searches_lines, step

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxclf._products import matmul, row_products
+from jaxclf._core.products import matmul, row_products
 from jaxclf.basis._activations import unit
 from jaxclf.basis._params import Params
 

@@ -11,9 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxclf._pytrees import pytree, static
+from jaxclf._core.pytrees import pytree, static
+from jaxclf._core.types import Numeric
 from jaxclf._tuning import basis as tuning
-from jaxclf._types import Numeric
 from jaxclf.basis._activations import Activation, unit
 
 SCHEMES = ("glorot", "spread", "textbook")

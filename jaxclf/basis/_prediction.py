@@ -10,11 +10,11 @@ import numpy as np
 from jax import Array
 from scipy import sparse
 
-from jaxclf._memory import require_memory
-from jaxclf._threads import thread_map
-from jaxclf._tiling import dense, is_thin, pad_rows, power_of_two
+from jaxclf._core.memory import require_memory
+from jaxclf._core.threads import thread_map
+from jaxclf._core.tiling import dense, is_thin, pad_rows, power_of_two
+from jaxclf._core.types import Rows
 from jaxclf._tuning import basis as tuning
-from jaxclf._types import Rows
 from jaxclf.basis import _answers
 from jaxclf.basis._batches import rows_within
 from jaxclf.basis._chunks import chunk_of, sparse_chunk_of

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import sparse
 
-from jaxclf._threads import thread_map
-from jaxclf._tiling import dense
+from jaxclf._core.threads import thread_map
+from jaxclf._core.tiling import dense
+from jaxclf._core.types import Rows
 from jaxclf._tuning import basis as tuning
-from jaxclf._types import Rows
 from jaxclf.basis._data import Data, stays_sparse, working_dtype
 from jaxclf.basis._params import Params
 

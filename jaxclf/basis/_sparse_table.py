@@ -13,7 +13,7 @@ import numpy as np
 from jax import Array
 from scipy import sparse
 
-from jaxclf._tiling import aligned_empty
+from jaxclf._core.tiling import aligned_empty
 from jaxclf.basis import _network as network
 from jaxclf.basis._data import Data
 from jaxclf.basis._descent import SOLVERS, State, step

@@ -13,7 +13,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxclf._tiling import bucket
+from jaxclf._core.tiling import bucket
 from jaxclf._tuning import basis as tuning
 from jaxclf.basis._batches import Batches, cost_and_gradient, deal
 from jaxclf.basis._data import Data

@@ -8,8 +8,8 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxclf._memory import require_memory
-from jaxclf._monitor import Monitor
+from jaxclf._core.memory import require_memory
+from jaxclf._core.monitor import Monitor
 from jaxclf._status import Status
 from jaxclf._tuning import basis as tuning
 from jaxclf.basis import _scaling

@@ -16,8 +16,8 @@ from jax.sharding import NamedSharding, PartitionSpec
 from scipy import sparse
 from sklearn.externals import array_api_compat
 
-from jaxclf._devices import resolve, working_on
-from jaxclf._types import Rows
+from jaxclf._core.devices import resolve, working_on
+from jaxclf._core.types import Rows
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 

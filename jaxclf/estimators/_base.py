@@ -15,8 +15,8 @@ from sklearn.utils.class_weight import compute_class_weight
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import _check_sample_weight, check_is_fitted, validate_data
 
-from jaxclf._devices import resolve, working_on
-from jaxclf._types import Rows
+from jaxclf._core.devices import resolve, working_on
+from jaxclf._core.types import Rows
 from jaxclf.estimators._arrays import Method, for_drivers, to_host, view_on_accelerator
 
 T = TypeVar("T")

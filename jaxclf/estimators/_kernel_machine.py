@@ -7,11 +7,11 @@ from scipy import sparse
 from sklearn.utils.validation import check_is_fitted
 
 from jaxclf import kernels
-from jaxclf._devices import working_on
-from jaxclf._memory import require_memory
-from jaxclf._sharding import mesh_for
-from jaxclf._tiling import dense
-from jaxclf._types import Rows
+from jaxclf._core.devices import working_on
+from jaxclf._core.memory import require_memory
+from jaxclf._core.sharding import mesh_for
+from jaxclf._core.tiling import dense
+from jaxclf._core.types import Rows
 from jaxclf.estimators._arrays import answers_in_kind
 from jaxclf.estimators._base import Classifier
 from jaxclf.svc._host_kernels import AnyKernel

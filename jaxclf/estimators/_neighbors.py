@@ -13,9 +13,9 @@ from sklearn.base import MultiOutputMixin
 from sklearn.utils._param_validation import Interval, StrOptions
 from sklearn.utils.validation import check_is_fitted, check_non_negative, column_or_1d
 
-from jaxclf._memory import require_memory
-from jaxclf._tiling import dense
-from jaxclf._types import Rows
+from jaxclf._core.memory import require_memory
+from jaxclf._core.tiling import dense
+from jaxclf._core.types import Rows
 from jaxclf.estimators._arrays import answers_in_kind, to_host
 from jaxclf.estimators._base import CLASS_WEIGHT_CONSTRAINT, Classifier, class_multipliers
 from jaxclf.knn import Neighbors, _metrics, _vote

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
 
-from jaxclf._devices import working_on
+from jaxclf._core.devices import working_on
 from jaxclf.basis._params import Params
 from jaxclf.basis._prediction import Predictor
 from jaxclf.basis._scaling import Scaling

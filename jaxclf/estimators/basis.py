@@ -12,10 +12,10 @@ from sklearn.utils import check_random_state
 from sklearn.utils._param_validation import Interval, StrOptions
 from sklearn.utils.metaestimators import available_if
 
-from jaxclf._monitor import Monitor
-from jaxclf._sharding import mesh_for
+from jaxclf._core.monitor import Monitor
+from jaxclf._core.sharding import mesh_for
+from jaxclf._core.types import Rows
 from jaxclf._status import Status
-from jaxclf._types import Rows
 from jaxclf.basis._activations import BUILT_IN
 from jaxclf.basis._data import Data, hold_out, weighted_rows
 from jaxclf.basis._descent import SOLVERS

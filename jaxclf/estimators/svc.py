@@ -9,10 +9,10 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils._param_validation import Interval, StrOptions
 
 from jaxclf import kernels
-from jaxclf._monitor import Monitor
-from jaxclf._sharding import mesh_for
+from jaxclf._core.monitor import Monitor
+from jaxclf._core.sharding import mesh_for
+from jaxclf._core.types import Rows
 from jaxclf._status import Status
-from jaxclf._types import Rows
 from jaxclf.estimators._base import (
     CLASS_WEIGHT_CONSTRAINT,
     Classifier,

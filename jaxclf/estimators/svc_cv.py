@@ -14,11 +14,11 @@ from sklearn.exceptions import FitFailedWarning
 from sklearn.metrics import check_scoring
 from sklearn.model_selection import check_cv
 
-from jaxclf._monitor import Monitor
-from jaxclf._sharding import mesh_for
-from jaxclf._threads import thread_map
+from jaxclf._core.monitor import Monitor
+from jaxclf._core.sharding import mesh_for
+from jaxclf._core.threads import thread_map
+from jaxclf._core.types import Rows
 from jaxclf._tuning.svc import KERNELS_AT_ONCE
-from jaxclf._types import Rows
 from jaxclf.estimators._arrays import to_host
 from jaxclf.estimators._base import check_weights, fitting
 from jaxclf.estimators._kernel_machine import KernelMachine

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxclf._pytrees import pytree
-from jaxclf._tiling import pad_rows
+from jaxclf._core.pytrees import pytree
+from jaxclf._core.tiling import pad_rows
 from jaxclf._tuning.knn import BOX_FANOUT, LEAF_ROWS, SLABS, SPREAD_SAMPLE
 from jaxclf.knn._metrics import Metric, distances, longest_chord, on_sphere, resolve
 from jaxclf.knn._select import members_of, smallest, take

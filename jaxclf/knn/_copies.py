@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from jaxclf._threads import thread_map
-from jaxclf._tiling import aligned_empty
+from jaxclf._core.threads import thread_map
+from jaxclf._core.tiling import aligned_empty
+from jaxclf._core.types import Rows
 from jaxclf._tuning import knn as tuning
-from jaxclf._types import Rows
 
 # Below this, differences reach float32's subnormal numbers, which XLA reads as 0.
 _SMALLEST_FLOAT32_SCALE = 1e-20

@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxclf._sharding import mesh_for, place_rows
-from jaxclf._tiling import bucket, dense, round_up
+from jaxclf._core.sharding import mesh_for, place_rows
+from jaxclf._core.tiling import bucket, dense, round_up
+from jaxclf._core.types import Rows
 from jaxclf._tuning import knn as tuning
-from jaxclf._types import Rows
 from jaxclf.knn import _search
 from jaxclf.knn._boxes import fit_boxes
 from jaxclf.knn._copies import copy_rows, held_dtype

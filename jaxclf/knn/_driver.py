@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from jaxclf._devices import working_on
-from jaxclf._tiling import is_thin, power_of_two
+from jaxclf._core.devices import working_on
+from jaxclf._core.tiling import is_thin, power_of_two
+from jaxclf._core.types import Rows
 from jaxclf._tuning import knn as tuning
-from jaxclf._types import Rows
 from jaxclf.knn._copies import copy_rows, held_dtype
 from jaxclf.knn._device_rows import DeviceRows
 from jaxclf.knn._host_metrics import by_host_metric

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from scipy.spatial.distance import cdist
 
-from jaxclf._tiling import dense, round_up
+from jaxclf._core.tiling import dense, round_up
+from jaxclf._core.types import Rows
 from jaxclf._tuning import knn as tuning
-from jaxclf._types import Rows
 from jaxclf.knn._host_select import Finder, nearest_entries
 from jaxclf.knn._search import Neighbors
 

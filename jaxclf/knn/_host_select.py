@@ -7,8 +7,8 @@ from typing import TypeAlias
 import numpy as np
 from scipy import sparse
 
+from jaxclf._core.types import Rows
 from jaxclf._tuning import knn as tuning
-from jaxclf._types import Rows
 from jaxclf.knn._rungs import Answer, Ladder, Rung
 from jaxclf.knn._search import Neighbors
 from jaxclf.knn._select import LAST_RANK

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeAlias
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxclf._products import matmul
+from jaxclf._core.products import matmul
 from jaxclf._tuning.knn import UNROLLED_FEATURES
 
 MetricLike: TypeAlias = str | Callable[..., Any]

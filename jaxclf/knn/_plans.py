@@ -3,7 +3,7 @@
 import math
 from typing import Literal, NamedTuple
 
-from jaxclf._tiling import power_of_two, round_up
+from jaxclf._core.tiling import power_of_two, round_up
 from jaxclf._tuning import knn as tuning
 from jaxclf.knn._metrics import Metric
 

@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxclf._checks import Faults, as_matrix, as_vector, checked, class_indices, finite
-from jaxclf._tiling import map_tiles, pad_rows, round_up
+from jaxclf._core.checks import Faults, as_matrix, as_vector, checked, class_indices, finite
+from jaxclf._core.tiling import map_tiles, pad_rows, round_up
+from jaxclf._core.types import Numeric
 from jaxclf._tuning import knn as tuning
-from jaxclf._types import Numeric
 from jaxclf.knn import _vote
 from jaxclf.knn._metrics import (
     INFINITE_DISTANCE,

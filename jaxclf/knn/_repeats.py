@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxclf._tiling import dense
+from jaxclf._core.tiling import dense
+from jaxclf._core.types import Rows
 from jaxclf._tuning import knn as tuning
-from jaxclf._types import Rows
 from jaxclf.knn._host_select import nearest_listed
 from jaxclf.knn._rungs import Answer, Ladder, Rung
 

@@ -6,9 +6,9 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from jaxclf._threads import thread_map
+from jaxclf._core.threads import thread_map
+from jaxclf._core.types import Rows
 from jaxclf._tuning import knn as tuning
-from jaxclf._types import Rows
 from jaxclf.knn._search import Neighbors
 
 Answer: TypeAlias = tuple[Neighbors, np.ndarray]

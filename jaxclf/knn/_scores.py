@@ -6,9 +6,9 @@ from collections.abc import Callable
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxclf._products import matmul
-from jaxclf._pytrees import pytree
-from jaxclf._tiling import pad_rows, round_up
+from jaxclf._core.products import matmul
+from jaxclf._core.pytrees import pytree
+from jaxclf._core.tiling import pad_rows, round_up
 from jaxclf._tuning.knn import FEATURES_PER_PASS, FOLDED_FEATURES
 from jaxclf.knn._plans import Plan
 from jaxclf.knn._select import Selection, smallest, take

@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxclf._pytrees import exportable, pytree, static
-from jaxclf._sharding import map_shards, shard_count
-from jaxclf._tiling import map_tiles, pad_rows, round_up
+from jaxclf._core.pytrees import exportable, pytree, static
+from jaxclf._core.sharding import map_shards, shard_count
+from jaxclf._core.tiling import map_tiles, pad_rows, round_up
 from jaxclf.knn import _boxes, _sketch
 from jaxclf.knn._metrics import Metric, MetricLike, distances
 from jaxclf.knn._plans import Plan, can_sketch, ladder

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxclf._products import matmul
-from jaxclf._tiling import pad_rows, round_up
+from jaxclf._core.products import matmul
+from jaxclf._core.tiling import pad_rows, round_up
 from jaxclf._tuning.knn import INSERTION_SLOTS, SELECTION_FANOUT
 
 LAST_RANK = 2**31 - 2

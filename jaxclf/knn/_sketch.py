@@ -12,8 +12,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxclf._pytrees import pytree
-from jaxclf._tiling import map_tiles, pad_rows, round_up
+from jaxclf._core.pytrees import pytree
+from jaxclf._core.tiling import map_tiles, pad_rows, round_up
 from jaxclf._tuning.knn import SKETCH_SAMPLE
 from jaxclf.knn._metrics import (
     Metric,

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from jaxclf._sparse import products_with, sum_shared
+from jaxclf._core.sparse import products_with, sum_shared
+from jaxclf._core.types import Rows
 from jaxclf._tuning import knn as tuning
-from jaxclf._types import Rows
 from jaxclf.knn._host_select import Finder, are_near, nearest_entries, nearest_listed, pairs
 from jaxclf.knn._metrics import NEARLY_PARALLEL, Metric
 from jaxclf.knn._search import Neighbors

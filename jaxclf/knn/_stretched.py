@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.spatial.distance import cdist
 
-from jaxclf._tiling import dense
+from jaxclf._core.tiling import dense
+from jaxclf._core.types import Rows
 from jaxclf._tuning import knn as tuning
-from jaxclf._types import Rows
 from jaxclf.knn._device_rows import DeviceRows
 from jaxclf.knn._host_select import first_in_order
 from jaxclf.knn._metrics import resolve

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from jaxclf._threads import thread_map
-from jaxclf._tiling import pad_rows
+from jaxclf._core.threads import thread_map
+from jaxclf._core.tiling import pad_rows
 from jaxclf._tuning import svc as tuning
 from jaxclf.svc import _rounds
 from jaxclf.svc._pairs import Pairs

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array, lax
 from jax.sharding import Mesh
 
-from jaxclf._tiling import pad_rows, power_of_two, round_up
+from jaxclf._core.tiling import pad_rows, power_of_two, round_up
 from jaxclf._tuning import svc as tuning
 from jaxclf.kernels import Kernel, Linear
 from jaxclf.svc import _host_kernels

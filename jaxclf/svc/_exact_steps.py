@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.scipy.linalg import solve_triangular
 
-from jaxclf._products import matmul
+from jaxclf._core.products import matmul
 from jaxclf._tuning.svc import FIRST_RIDGE, RIDGE_AFTER_FAILURE, RIDGE_AFTER_SUCCESS
 from jaxclf.svc._optimality import intercept, is_free
 from jaxclf.svc._qp import Problem

@@ -8,9 +8,9 @@ import numpy as np
 from jax import Array
 from jax.sharding import Mesh
 
-from jaxclf._pytrees import pytree
-from jaxclf._sharding import place_rows
-from jaxclf._tiling import aligned_empty
+from jaxclf._core.pytrees import pytree
+from jaxclf._core.sharding import place_rows
+from jaxclf._core.tiling import aligned_empty
 from jaxclf._tuning.svc import CENTRE_SAMPLE, DIRECT_DIFFERENCE_NORM
 from jaxclf.kernels import RBF, Kernel, Linear
 from jaxclf.svc._operators import Computed

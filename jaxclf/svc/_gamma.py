@@ -3,7 +3,7 @@
 import numpy as np
 from scipy import sparse
 
-from jaxclf._types import Rows
+from jaxclf._core.types import Rows
 from jaxclf.svc._host_kernels import cached_tiles
 
 

@@ -7,12 +7,12 @@ import numpy as np
 from scipy import sparse
 from scipy.spatial.distance import cdist
 
-from jaxclf._sparse import products_with
-from jaxclf._threads import thread_map
-from jaxclf._tiling import dense, is_thin
-from jaxclf._tuning import cores
+from jaxclf._core.devices import cores
+from jaxclf._core.sparse import products_with
+from jaxclf._core.threads import thread_map
+from jaxclf._core.tiling import dense, is_thin
+from jaxclf._core.types import Rows
 from jaxclf._tuning import svc as tuning
-from jaxclf._types import Rows
 from jaxclf.kernels import RBF, Kernel
 
 AnyKernel: TypeAlias = Kernel | Callable[[Any, Any], Any] | str

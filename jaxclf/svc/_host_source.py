@@ -7,8 +7,8 @@ import jax
 import numpy as np
 from scipy import sparse
 
+from jaxclf._core.types import Rows
 from jaxclf._tuning import svc as tuning
-from jaxclf._types import Rows
 from jaxclf.kernels import Kernel, Linear
 from jaxclf.svc._advance import Advance, compiled, stepped
 from jaxclf.svc._host_kernels import (

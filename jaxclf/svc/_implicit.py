@@ -12,8 +12,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxclf._products import matmul
-from jaxclf._tiling import map_tiles
+from jaxclf._core.products import matmul
+from jaxclf._core.tiling import map_tiles
 from jaxclf._tuning import svc as tuning
 from jaxclf.svc import _optimality as optimality
 from jaxclf.svc._exact_steps import centre, face_inverse

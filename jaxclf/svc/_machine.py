@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxclf._types import Rows
+from jaxclf._core.types import Rows
 
 
 class Machine(NamedTuple):

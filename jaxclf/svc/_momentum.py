@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from jaxclf._products import matmul
+from jaxclf._core.products import matmul
 from jaxclf._tuning.svc import CURVATURE_MARGIN, STEP_GROWTH
 
 

@@ -6,10 +6,10 @@ from typing import NamedTuple
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxclf._memory import require_memory
-from jaxclf._tiling import dense
+from jaxclf._core.memory import require_memory
+from jaxclf._core.tiling import dense
+from jaxclf._core.types import Rows
 from jaxclf._tuning.svc import worth_sampling
-from jaxclf._types import Rows
 from jaxclf.kernels import Kernel, Linear
 from jaxclf.svc import _batches
 from jaxclf.svc._device_source import DeviceSource

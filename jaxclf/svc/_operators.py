@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxclf._products import matmul
-from jaxclf._pytrees import pytree
-from jaxclf._sharding import map_shards, replicated, shard_count
+from jaxclf._core.products import matmul
+from jaxclf._core.pytrees import pytree
+from jaxclf._core.sharding import map_shards, replicated, shard_count
 from jaxclf.kernels import Kernel, Linear
 
 

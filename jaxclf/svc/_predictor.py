@@ -15,11 +15,11 @@ from jax import Array, lax
 from jax.sharding import Mesh
 from scipy import sparse
 
-from jaxclf._products import matmul
-from jaxclf._sharding import map_shards, place_rows
-from jaxclf._tiling import dense, round_up, stream_rows
+from jaxclf._core.products import matmul
+from jaxclf._core.sharding import map_shards, place_rows
+from jaxclf._core.tiling import dense, round_up, stream_rows
+from jaxclf._core.types import Rows
 from jaxclf._tuning import svc_prediction as tuning
-from jaxclf._types import Rows
 from jaxclf.kernels import Kernel, Linear
 from jaxclf.svc._frames import DirectRBF, Frame, framed
 from jaxclf.svc._host_kernels import AnyKernel, against, is_narrow

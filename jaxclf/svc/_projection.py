@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxclf._products import matmul
+from jaxclf._core.products import matmul
 from jaxclf.svc._optimality import is_free
 
 # Newton needs one or two; bisection needs at most a float64's digits.

@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxclf._checks import (
+from jaxclf._core.checks import (
     Faults,
     as_matrix,
     as_scalar,
@@ -13,11 +13,11 @@ from jaxclf._checks import (
     finite,
     signed_labels,
 )
-from jaxclf._products import matmul
-from jaxclf._pytrees import pytree
-from jaxclf._sharding import map_shards
+from jaxclf._core.products import matmul
+from jaxclf._core.pytrees import pytree
+from jaxclf._core.sharding import map_shards
+from jaxclf._core.types import Numeric
 from jaxclf._tuning import svc as tuning
-from jaxclf._types import Numeric
 from jaxclf.kernels import Kernel, Linear
 from jaxclf.svc import _certified, _implicit
 from jaxclf.svc._frames import can_centre

@@ -6,8 +6,8 @@ import jax.numpy as jnp
 import optax
 from jax import Array, lax
 
-from jaxclf._products import matmul
-from jaxclf._types import Numeric
+from jaxclf._core.products import matmul
+from jaxclf._core.types import Numeric
 from jaxclf.svc._momentum import MomentumState, restarted_momentum
 from jaxclf.svc._optimality import violation
 from jaxclf.svc._projection import project

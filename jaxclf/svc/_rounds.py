@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxclf._monitor import Monitor
+from jaxclf._core.monitor import Monitor
 from jaxclf._status import Status
 from jaxclf._tuning import svc as tuning
 from jaxclf.svc import _optimality as optimality

@@ -14,10 +14,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxclf._products import matmul
+from jaxclf._core.products import matmul
+from jaxclf._core.types import Numeric
 from jaxclf._tuning import svc as tuning
 from jaxclf._tuning.svc import Plan
-from jaxclf._types import Numeric
 from jaxclf.svc import _exact_steps, _qp
 from jaxclf.svc._operators import Computed, Operator, Stored, largest
 from jaxclf.svc._optimality import add_within, is_free, margin_is_lost, midpoint

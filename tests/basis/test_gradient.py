@@ -6,7 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
-from jaxclf import _tuning, basis
+from jaxclf import basis
+from jaxclf._core import devices
 from jaxclf.basis import _network
 from tests.basis import oracles
 from tests.basis.problems import random_problem
@@ -97,7 +98,7 @@ def test_the_cost_is_not_wired_to_the_hand_gradient(monkeypatch):
 # The sizes are read while tracing, so each platform needs a shape of its own.
 @pytest.mark.parametrize(("platform", "n_rows"), [("cpu", 10_001), ("gpu", 10_002)])
 def test_tiles_count_every_row_once(x64, monkeypatch, platform, n_rows):
-    monkeypatch.setattr(_tuning, "platform", lambda: platform)
+    monkeypatch.setattr(devices, "platform", lambda: platform)
     params, X, y, weights = random_problem(2, 3, (n_rows, 3, 100))
     options = {"l2": 0.5, "sample_weight": weights}
     expected = oracles.cost(params, X, y, 0.5, weights)

@@ -4,9 +4,9 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
 
-from jaxclf import _tuning
-from jaxclf._devices import working_on
-from jaxclf._tiling import aligned_empty
+from jaxclf._core import devices
+from jaxclf._core.devices import working_on
+from jaxclf._core.tiling import aligned_empty
 from jaxclf.basis._chunks import chunk_of
 from jaxclf.basis._prediction import Predictor
 from jaxclf.basis._scaling import Scaling, fold
@@ -138,7 +138,7 @@ def test_few_units_answer_full_sparse_rows_as_accurately_at_an_offset(offset):
 @pytest.mark.parametrize("platform", ["cpu", "gpu"])
 @pytest.mark.parametrize("place", [np.asarray, jax.device_put])
 def test_device_rows_and_gpu_sizes_give_the_same_answers(platform, place, monkeypatch):
-    monkeypatch.setattr(_tuning, "platform", lambda: platform)
+    monkeypatch.setattr(devices, "platform", lambda: platform)
     params, X, _, _ = random_problem(0, 3, (8192, 100, 100), scale=0.1)
     scaling = Scaling(np.full(100, 2e4), np.ones(100))
     params, X = fold(params, scaling), np.float32(X + 2e4)

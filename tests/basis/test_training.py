@@ -13,8 +13,9 @@ from sklearn.neural_network import MLPClassifier
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
-from jaxclf import BasisClassifier, _tuning, basis
-from jaxclf._monitor import Monitor
+from jaxclf import BasisClassifier, basis
+from jaxclf._core import devices
+from jaxclf._core.monitor import Monitor
 from jaxclf.basis import _network
 from tests.basis import oracles
 from tests.basis.problems import classifier, clusters, documents, quadrants
@@ -334,7 +335,7 @@ def test_several_devices_and_gpu_sizes_give_the_same_model(monkeypatch):
     options = {"max_iter": 20, "tol": 0, "batch_size": 50}
     expected = classifier(**options).fit(X, y)
     assert_same_model(classifier(device=jax.devices("cpu"), **options).fit(X, y), expected, 1e-4)
-    monkeypatch.setattr(_tuning, "platform", lambda: "gpu")
+    monkeypatch.setattr(devices, "platform", lambda: "gpu")
     assert_same_model(classifier(**options).fit(X, y), expected, 1e-4)
 
 

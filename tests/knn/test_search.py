@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
 
-from jaxclf import _tuning
+from jaxclf._core import devices
 from jaxclf._tuning import knn as tuning
 from jaxclf.knn import _repeats
 from jaxclf.knn._select import smallest
@@ -235,15 +235,15 @@ def test_leave_one_out_across_blocks(monkeypatch):
 
 
 def test_gpu_sizes_give_the_same_neighbours(monkeypatch):
-    monkeypatch.setattr(_tuning, "platform", lambda: "gpu")
+    monkeypatch.setattr(devices, "platform", lambda: "gpu")
     X, queries = draw("small integers", 3000)
     assert_nearest(fitted(X, 17).kneighbors(queries), oracles.distances(X, queries))
 
 
 def test_a_nearly_full_gpu_takes_fewer_queries_at_once(monkeypatch):
-    monkeypatch.setattr(_tuning, "platform", lambda: "gpu")
+    monkeypatch.setattr(devices, "platform", lambda: "gpu")
     for free, tile in [(0, 2048), (2**36, 2048), (2**30, 256), (1, tuning.SMALLEST_QUERY_TILE)]:
-        monkeypatch.setattr(_tuning, "free_bytes", lambda free=free: free)
+        monkeypatch.setattr(devices, "free_bytes", lambda free=free: free)
         assert tuning.within_free_memory(2048) == tile
 
 

@@ -34,5 +34,5 @@ def test_sharded_rows_are_never_gathered():
 def test_gpu_sizes_give_the_same_model(monkeypatch):
     X, y = overlapping(40, 2, 3)
     expected = SVC(tol=1e-5).fit(X, y).decision_function(X)
-    monkeypatch.setattr("jaxclf._tuning.platform", lambda: "gpu")
+    monkeypatch.setattr("jaxclf._core.devices.platform", lambda: "gpu")
     assert_allclose(SVC(tol=1e-5).fit(X, y).decision_function(X), expected, atol=1e-4)

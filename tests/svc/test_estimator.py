@@ -211,7 +211,7 @@ def test_ctrl_c_ends_a_fit_on_threads_and_leaves_no_model(monkeypatch):
             signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
 
     model, sent = SVC(), []
-    monkeypatch.setattr("jaxclf._monitor.Monitor.report", interrupt)
+    monkeypatch.setattr("jaxclf._core.monitor.Monitor.report", interrupt)
     with pytest.raises(KeyboardInterrupt):
         model.fit(*overlapping(600, 2, 4))
     assert not hasattr(model, "classes_")

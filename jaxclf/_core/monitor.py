@@ -6,8 +6,8 @@ import time
 from collections.abc import Iterator
 from typing import Self
 
-from jaxclf._tuning import CHUNK_SECONDS
-
+# A compiled loop cannot be interrupted, so drivers return to Python about this often.
+CHUNK_SECONDS = 0.2
 _BAR_WIDTH = 30
 _REDRAW_SECONDS = 0.1
 

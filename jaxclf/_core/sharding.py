@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array, lax
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
-from jaxclf._devices import resolve
+from jaxclf._core.devices import resolve
 
 
 def mesh_for(device: Any) -> Mesh | None:

@@ -14,10 +14,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxclf._pytrees import pytree, static
-from jaxclf._sharding import with_automatic_axes
+from jaxclf._core.pytrees import pytree, static
+from jaxclf._core.sharding import with_automatic_axes
+from jaxclf._core.types import Numeric
 from jaxclf._status import Status
-from jaxclf._types import Numeric
 
 P = ParamSpec("P")
 R = TypeVar("R")

@@ -1,6 +1,7 @@
 """Choose the device that a driver works on."""
 
 import contextlib
+import os
 from collections.abc import Iterator
 from typing import Any
 
@@ -42,3 +43,27 @@ def working_on(device: Any) -> Iterator[None]:
     placed = jax.default_device(devices[0]) if devices else contextlib.nullcontext()
     with placed, jax.enable_x64(True):
         yield
+
+
+def cores() -> int:
+    """The cores that this process may use."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def free_bytes() -> int:
+    """The memory left on JAX's current default device; 0 if it does not say, as a CPU does not."""
+    (device,) = jax.numpy.zeros(()).devices()
+    memory = device.memory_stats() or {}
+    return memory.get("bytes_limit", 0) - memory.get("bytes_in_use", 0)
+
+
+def platform() -> str:
+    """The platform that sizes are chosen for: that of JAX's current default device."""
+    device = jax.default_device.value
+    if device is None:
+        return jax.default_backend()
+    return device if isinstance(device, str) else device.platform
+
+
+def on_cpu() -> bool:
+    return platform() == "cpu"

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from jaxclf._tuning import COMMON_COLUMN_SHARE
+# A column stored in more than this share of the rows is kept dense too.
+COMMON_COLUMN_SHARE = 1 / 8
 
 
 def products_with(X: Any) -> Callable[[Any], np.ndarray]:

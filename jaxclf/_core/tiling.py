@@ -9,10 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxclf._tuning import BUCKETS_PER_DOUBLING, COARSE_BUCKETS_UP_TO
-from jaxclf._types import Rows
+from jaxclf._core.types import Rows
 
 ALIGNMENT = 64  # bytes
+# Up to here, compiling another shape costs more than working on twice the rows.
+COARSE_BUCKETS_UP_TO = 2048
+# Larger inputs are padded by at most an eighth.
+BUCKETS_PER_DOUBLING = 8
 
 
 def power_of_two(n: int) -> int:
