@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from jaxclf._moved import forward_moved_modules
 from jaxclf._status import Status
 
 if TYPE_CHECKING:
@@ -28,6 +29,8 @@ __all__ = [
     "save",
     "svc",
 ]
+
+forward_moved_modules()
 
 # Loaded on first use, so that the pure functions never import scikit-learn.
 _ESTIMATOR_MODULES = {

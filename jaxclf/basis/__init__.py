@@ -1,5 +1,6 @@
 """The hidden-layer basis f(x) = b + Σ w_m a(c_m + x·v_m), trained by a hand-derived gradient."""
 
+from jaxclf._moved import publish
 from jaxclf.basis._functions import (
     Result,
     cost,
@@ -24,3 +25,5 @@ __all__ = [
     "predict_proba",
     "unflatten",
 ]
+
+publish(__name__, Params, Result)

@@ -2,6 +2,7 @@
 
 import copyreg
 import functools
+import inspect
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar, cast
 
@@ -10,14 +11,15 @@ import jax.numpy as jnp
 import numpy as np
 from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.metrics import accuracy_score
-from sklearn.utils._param_validation import StrOptions
 from sklearn.utils.class_weight import compute_class_weight
 from sklearn.utils.multiclass import check_classification_targets
-from sklearn.utils.validation import _check_sample_weight, check_is_fitted, validate_data
+from sklearn.utils.validation import check_is_fitted, validate_data
 
 from jaxclf._core.devices import resolve, working_on
 from jaxclf._core.types import Rows
 from jaxclf.estimators._arrays import Method, for_drivers, to_host, view_on_accelerator
+from jaxclf.estimators._compat import StrOptions, check_sample_weight
+from jaxclf.estimators._migrations import FORMAT_VERSION, Attributes, migrate, require_known
 
 T = TypeVar("T")
 
@@ -77,6 +79,29 @@ class Classifier(ClassifierMixin, BaseEstimator):
         "device": [StrOptions({"cpu", "gpu", "cuda"}), jax.Device, list, tuple, None]
     }
 
+    _stored: tuple[str, ...] = ("classes_",)
+    """The fitted attributes, which are part of the file format: changing them needs a migration."""
+    _stored_if_set: tuple[str, ...] = ("n_features_in_", "feature_names_in_")
+
+    def __getstate__(self) -> Attributes:
+        state = {name: value for name, value in vars(self).items() if name != "_cache"}
+        return state | {"_format_version": FORMAT_VERSION}
+
+    def __setstate__(self, state: Attributes) -> None:
+        """Take the attributes of a pickle or a file, from this release or an earlier one."""
+        state = dict(state)
+        version = state.pop("_format_version", 1)
+        require_known(version, f"This {type(self).__name__}")
+        if version < FORMAT_VERSION:
+            state = _defaults(type(self)) | state
+            if "classes_" in state:
+                try:
+                    migrate(type(self), state, version)
+                except KeyError as error:
+                    raise ValueError(f"The stored {type(self).__name__} lacks {error}.") from error
+                require_stored(type(self), state)
+        self.__dict__.update(state, _cache=DeviceCache())
+
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """The share of ``X`` that is predicted as ``y``, whichever library holds them."""
         predicted = to_host(self.predict(X))
@@ -103,6 +128,17 @@ class Classifier(ClassifierMixin, BaseEstimator):
         return self._cache.get(resolve(self.device), make)
 
 
+def require_stored(cls: type[Classifier], attributes: Attributes) -> None:
+    if missing := [name for name in cls._stored if name not in attributes]:
+        raise ValueError(f"The stored {cls.__name__} lacks {', '.join(map(repr, missing))}.")
+
+
+def _defaults(cls: type) -> Attributes:
+    """The default parameters, for those that a stored estimator is too old to have."""
+    ours = next(base for base in cls.__mro__ if base.__module__.startswith("jaxclf."))
+    return {name: given.default for name, given in inspect.signature(ours).parameters.items()}
+
+
 def _is_valid(X: jax.Array, non_negative: bool) -> bool:
     if X.ndim != 2 or X.size == 0 or jnp.iscomplexobj(X):
         return False
@@ -112,7 +148,7 @@ def _is_valid(X: jax.Array, non_negative: bool) -> bool:
 
 def check_weights(sample_weight: Any, X: Rows) -> np.ndarray:
     """One float64 weight for each row, none negative and not all zero."""
-    return _check_sample_weight(
+    return check_sample_weight(
         to_host(sample_weight), X, dtype=np.float64, ensure_non_negative=True
     )
 

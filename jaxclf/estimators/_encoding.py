@@ -1,4 +1,4 @@
-"""Turn an estimator into JSON and plain arrays, and back.
+"""Turn an estimator's attributes into JSON and plain arrays, and back.
 
 None, booleans, integers, strings, finite floats and lists stand for themselves. Anything else is
 an object ``{kind: content}``. Decoding builds only the classes that are listed here.
@@ -15,9 +15,7 @@ from scipy import sparse
 
 import jaxclf
 from jaxclf.estimators._archive import Arrays
-from jaxclf.estimators._base import Classifier, DeviceCache
 
-ESTIMATORS = ("BasisClassifier", "KNeighborsClassifier", "KNeighborsClassifierCV", "SVC", "SVCCV")
 KERNELS = ("Linear", "Polynomial", "RBF", "Sigmoid")
 SPLITTER_BASES = (
     model_selection.BaseCrossValidator,
@@ -32,9 +30,6 @@ def encode(value: Any, arrays: Arrays, where: str) -> Any:
 
     def inner(part: Any) -> Any:
         return encode(part, arrays, where)
-
-    def named(parts: dict[str, Any]) -> dict[str, Any]:
-        return {name: encode(part, arrays, f"{where}.{name}") for name, part in parts.items()}
 
     name = type(value).__name__
     match value:
@@ -64,15 +59,8 @@ def encode(value: Any, arrays: Arrays, where: str) -> Any:
             return {name: inner([(value.data, value.indices, value.indptr), value.shape])}
         case np.random.RandomState():
             return {"random_state": inner(value.get_state())}
-        case Classifier() if type(value) is _storable_class(name):
-            parameters = value.get_params(deep=False)
-            fitted = {k: v for k, v in vars(value).items() if k not in (*parameters, "_cache")}
-            # How a wrapper routes arguments to the estimator is no part of the model.
-            fitted.pop("_metadata_request", None)
-            del parameters["device"]
-            return {"estimator": [name, named(parameters), named(fitted)]}
         case _ if type(value) is _storable_class(name):
-            return {"instance": [name, named(_constructor_arguments(value))]}
+            return {"instance": [name, encode_named(_constructor_arguments(value), arrays, where)]}
     raise ValueError(
         f"{where} cannot be saved: it holds a {name}, and the file stores only data. "
         "Use a named option in its place, or pickle the estimator."
@@ -84,9 +72,6 @@ def decode(encoded: Any, arrays: Arrays) -> Any:
 
     def inner(part: Any) -> Any:
         return decode(part, arrays)
-
-    def named(parts: dict[str, Any]) -> dict[str, Any]:
-        return {name: inner(part) for name, part in parts.items()}
 
     match encoded:
         case None | int() | float() | str():
@@ -117,18 +102,20 @@ def decode(encoded: Any, arrays: Arrays) -> Any:
             generator = np.random.RandomState()
             generator.set_state(inner(state))
             return generator
-        case {"estimator": [name, parameters, fitted]} if cls := _storable_class(name):
-            estimator = cls(**named(parameters))
-            vars(estimator).update(named(fitted), _cache=DeviceCache())
-            return estimator
         case {"instance": [name, arguments]} if cls := _storable_class(name):
-            return cls(**named(arguments))
+            return cls(**decode_named(arguments, arrays))
     raise ValueError(f"The file holds something that jaxclf does not store: {encoded!s:.80}")
 
 
+def encode_named(parts: dict[str, Any], arrays: Arrays, where: str) -> dict[str, Any]:
+    return {name: encode(part, arrays, f"{where}.{name}") for name, part in parts.items()}
+
+
+def decode_named(parts: dict[str, Any], arrays: Arrays) -> dict[str, Any]:
+    return {name: decode(part, arrays) for name, part in parts.items()}
+
+
 def _storable_class(name: str) -> Any:
-    if name in ESTIMATORS:
-        return getattr(jaxclf, name)
     if name in KERNELS:
         return getattr(jaxclf.kernels, name)
     if name == "Params":

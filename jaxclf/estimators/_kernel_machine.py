@@ -35,6 +35,21 @@ class KernelMachine(Classifier):
     dual_coef_: Rows
     intercept_: np.ndarray
     _gamma: float
+    _stored = (
+        *Classifier._stored,
+        "class_weight_",
+        "shape_fit_",
+        "support_",
+        "support_vectors_",
+        "n_support_",
+        "dual_coef_",
+        "intercept_",
+        "violation_",
+        "dual_objective_",
+        "n_iter_",
+        "fit_status_",
+        "_gamma",
+    )
 
     @answers_in_kind
     def decision_function(self, X: Any) -> np.ndarray:

@@ -8,9 +8,8 @@ from typing import Any
 
 import numpy as np
 from scipy import sparse
-from sklearn._config import get_config
+from sklearn import get_config  # type: ignore[attr-defined]
 from sklearn.base import MultiOutputMixin
-from sklearn.utils._param_validation import Interval, StrOptions
 from sklearn.utils.validation import check_is_fitted, check_non_negative, column_or_1d
 
 from jaxclf._core.memory import require_memory
@@ -18,6 +17,7 @@ from jaxclf._core.tiling import dense
 from jaxclf._core.types import Rows
 from jaxclf.estimators._arrays import answers_in_kind, to_host
 from jaxclf.estimators._base import CLASS_WEIGHT_CONSTRAINT, Classifier, class_multipliers
+from jaxclf.estimators._compat import Interval, StrOptions
 from jaxclf.knn import Neighbors, _metrics, _vote
 from jaxclf.knn._driver import Searcher
 from jaxclf.knn._host_metrics import REQUIRED_OPTIONS, SCIPY_METRICS
@@ -33,6 +33,16 @@ class NeighborsVote(MultiOutputMixin, Classifier):
     class_weight: Any
     tie_break: str
 
+    _stored = (
+        *Classifier._stored,
+        "outputs_2d_",
+        "effective_metric_",
+        "effective_metric_params_",
+        "n_samples_fit_",
+        "_fit_X",
+        "_codes",
+        "_multipliers",
+    )
     _parameter_constraints = {
         **Classifier._parameter_constraints,
         "weights": [StrOptions({"uniform", "distance"}), callable, None],

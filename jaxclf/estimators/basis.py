@@ -9,7 +9,6 @@ from typing import Any, Self
 import numpy as np
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils import check_random_state
-from sklearn.utils._param_validation import Interval, StrOptions
 from sklearn.utils.metaestimators import available_if
 
 from jaxclf._core.monitor import Monitor
@@ -30,6 +29,7 @@ from jaxclf.estimators._base import (
     fitting,
     require_two_classes,
 )
+from jaxclf.estimators._compat import Interval, StrOptions
 from jaxclf.estimators._network import Network
 
 _AUTO = StrOptions({"auto"})
@@ -48,6 +48,19 @@ class BasisClassifier(Network):
 
     _rows_seen: int
     _optimizer_state: list[np.ndarray]
+    _stored = (
+        *Network._stored,
+        "params_",
+        "loss_curve_",
+        "validation_loss_curve_",
+        "n_iter_",
+        "solver_",
+        "_centre",
+        "_factor",
+        "_rows_seen",
+        "_weight_seen",
+        "_optimizer_state",
+    )
     _parameter_constraints = {
         **Network._parameter_constraints,
         "n_hidden": [_COUNT],

@@ -3,9 +3,8 @@
 from numbers import Integral
 from typing import Any, Self
 
-from sklearn.utils._param_validation import Interval, StrOptions
-
 from jaxclf.estimators._base import fitting
+from jaxclf.estimators._compat import Interval, StrOptions
 from jaxclf.estimators._neighbors import NeighborsVote
 from jaxclf.knn import _metrics, _vote
 

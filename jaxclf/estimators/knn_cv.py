@@ -4,9 +4,9 @@ from numbers import Integral
 from typing import Any, Self
 
 import numpy as np
-from sklearn.utils._param_validation import Interval
 
 from jaxclf.estimators._base import fitting
+from jaxclf.estimators._compat import Interval
 from jaxclf.estimators._neighbors import NeighborsVote
 from jaxclf.knn import Neighbors, _metrics, _vote
 
@@ -31,6 +31,7 @@ class KNeighborsClassifierCV(NeighborsVote):
     best_score_ : float
     """
 
+    _stored = (*NeighborsVote._stored, "scores_", "n_neighbors_", "best_score_")
     _parameter_constraints = {
         **NeighborsVote._parameter_constraints,
         "max_neighbors": [Interval(Integral, 1, None, closed="left")],

@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 from sklearn.utils.validation import check_is_fitted
 
+import jaxclf
 from jaxclf.estimators import _archive
-from jaxclf.estimators._base import Classifier
-from jaxclf.estimators._encoding import decode, encode
+from jaxclf.estimators._base import Classifier, require_stored
+from jaxclf.estimators._encoding import decode_named, encode_named
+from jaxclf.estimators._migrations import FORMAT_VERSION, require_known
 
 FORMAT = "jaxclf"
-FORMAT_VERSION = 1
 
 
 def save(estimator: Classifier, path: str | os.PathLike[str]) -> None:
@@ -22,18 +23,14 @@ def save(estimator: Classifier, path: str | os.PathLike[str]) -> None:
     Raises ``ValueError``, before writing anything, if the estimator holds something that only a
     pickle could store, such as a callable kernel. Its ``device`` is not stored.
     """
-    if not isinstance(estimator, Classifier):
+    if type(estimator) is not _estimator_class(type(estimator).__name__):
         raise ValueError(
             f"save takes one of jaxclf's estimators; got {type(estimator).__name__}. "
-            "Use pickle or joblib for pipelines and other wrappers."
+            "Use pickle or joblib for subclasses, pipelines and other wrappers."
         )
     check_is_fitted(estimator)
     arrays: _archive.Arrays = {}
-    metadata = {
-        "format": FORMAT,
-        "format_version": FORMAT_VERSION,
-        "estimator": encode(estimator, arrays, type(estimator).__name__),
-    }
+    metadata = {"format": FORMAT, "format_version": FORMAT_VERSION, **_describe(estimator, arrays)}
     arrays["metadata"] = np.array(json.dumps(metadata).encode())
     _archive.write(arrays, Path(path))
 
@@ -51,11 +48,46 @@ def load(path: str | os.PathLike[str], *, device: Any = None) -> Any:
         is_ours = False
     if not is_ours:
         raise ValueError(f"{path} is an .npz file, but not one written by jaxclf.save.")
-    if version > FORMAT_VERSION:
-        raise ValueError(
-            f"{path} has format version {version}, newer than the {FORMAT_VERSION} that this "
-            "release reads. Upgrade jaxclf."
-        )
+    require_known(version, str(path))
     if not is_intact:
         raise ValueError(f"{path} was altered after it was saved: its checksum does not match.")
-    return decode(metadata["estimator"], arrays).set_params(device=device)
+    return _rebuild(metadata, arrays, version).set_params(device=device)
+
+
+def _describe(estimator: Classifier, arrays: _archive.Arrays) -> dict[str, Any]:
+    cls, held = type(estimator), estimator.__dict__
+    require_stored(cls, held)
+    parameters = estimator.get_params(deep=False)
+    fitted = {name: held[name] for name in (*cls._stored, *cls._stored_if_set) if name in held}
+    added = {
+        name: value
+        for name, value in held.items()
+        if name not in parameters | fitted
+        and (not name.startswith("_") or name == "_sklearn_output_config")
+    }
+    del parameters["device"]
+    *parts, added = (encode_named(p, arrays, cls.__name__) for p in (parameters, fitted, added))
+    return {"estimator": {"estimator": [cls.__name__, *parts]}, "added": added}
+
+
+def _rebuild(metadata: dict[str, Any], arrays: _archive.Arrays, version: int) -> Classifier:
+    name, parameters, fitted = metadata["estimator"]["estimator"]
+    if not (cls := _estimator_class(name)):
+        raise ValueError(f"The file holds a {name}, which this release lacks. Upgrade jaxclf.")
+    added = metadata.get("added", {})
+    unknown = {name for name in fitted | added if hasattr(cls, name)}
+    if version == FORMAT_VERSION:  # the names of earlier versions are for their migrations to read
+        unknown |= parameters.keys() - cls().get_params().keys()
+        unknown |= fitted.keys() - {*cls._stored, *cls._stored_if_set}
+    if unknown:
+        raise ValueError(f"The stored {name} has unknown entries: {sorted(unknown)}.")
+    estimator = cls()
+    attributes = decode_named(added | parameters | fitted, arrays)
+    estimator.__setstate__(attributes | {"_format_version": version})
+    require_stored(cls, estimator.__dict__)
+    return estimator
+
+
+def _estimator_class(name: str) -> Any:
+    cls = getattr(jaxclf, name) if name in jaxclf.__all__ else None
+    return cls if isinstance(cls, type) and issubclass(cls, Classifier) else None

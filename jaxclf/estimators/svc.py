@@ -6,7 +6,6 @@ from typing import Any, Self
 
 import numpy as np
 from sklearn.exceptions import ConvergenceWarning
-from sklearn.utils._param_validation import Interval, StrOptions
 
 from jaxclf import kernels
 from jaxclf._core.monitor import Monitor
@@ -22,6 +21,7 @@ from jaxclf.estimators._base import (
     fitting,
     require_two_classes,
 )
+from jaxclf.estimators._compat import Interval, StrOptions
 from jaxclf.estimators._kernel_machine import KernelMachine
 from jaxclf.svc._gamma import scale_gamma
 from jaxclf.svc._machine import Machine, spread

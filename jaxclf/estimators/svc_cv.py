@@ -83,6 +83,14 @@ class SVCCV(KernelMachine):
         As in ``GridSearchCV``, without times. Every fitted attribute of `SVC` is there too.
     """
 
+    _stored = (
+        *KernelMachine._stored,
+        "cv_results_",
+        "n_splits_",
+        "best_index_",
+        "best_params_",
+        "best_score_",
+    )
     _parameter_constraints = {
         **{name: SVC._parameter_constraints[name] for name in (*_SHARED, "verbose")},
         "Cs": ["array-like"],

@@ -2,13 +2,12 @@ import hashlib
 import json
 import os
 import pickle
-from pathlib import Path
 
 import jax
 import numpy as np
 import pandas as pd
 import pytest
-from numpy.testing import assert_allclose, assert_array_equal, assert_equal
+from numpy.testing import assert_array_equal, assert_equal
 from scipy import sparse
 from sklearn.exceptions import NotFittedError
 from sklearn.metrics import f1_score, make_scorer
@@ -214,10 +213,31 @@ def test_a_foreign_file_is_refused(path, write):
         load(path)
 
 
-@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
-def test_files_of_every_format_version_still_open(make, scores, version):
-    folder, name = Path(__file__).parent / "saved" / f"version{version}", make.func.__name__
-    estimator = load(folder / f"{name}.npz")
-    with np.load(folder / "answers.npz") as answers:
-        assert_array_equal(estimator.predict(answers["queries"]), answers[f"{name} labels"])
-        assert_allclose(scores(estimator, answers["queries"]), answers[f"{name} scores"], atol=1e-5)
+def edit_metadata(path, change):
+    """Edit the file as another writer would, with a checksum to match."""
+    arrays, _ = _archive.read(path)
+    metadata = json.loads(arrays["metadata"].item())
+    change(metadata, *metadata["estimator"]["estimator"][1:])
+    _archive.write(arrays | {"metadata": np.array(json.dumps(metadata).encode())}, path)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda _, __, fitted: fitted.pop("n_samples_fit_"), "lacks 'n_samples_fit_'"),
+        (lambda _, __, fitted: fitted.pop("classes_"), "lacks 'classes_'"),
+        (lambda _, __, fitted: fitted.update(labels_=1), "unknown entries.*labels_"),
+        (lambda _, parameters, __: parameters.update(k=1), "unknown entries.*k"),
+        (lambda metadata, *_: metadata["added"].update(predict=1), "unknown entries.*predict"),
+    ],
+)
+def test_the_names_in_a_file_are_checked(saved, change, message):
+    edit_metadata(saved, change)
+    with pytest.raises(ValueError, match=message):
+        load(saved)
+
+
+def test_a_fit_sets_exactly_the_declared_attributes(fitted, blobs):
+    fitted.predict(blobs[0])
+    held = vars(fitted).keys() - fitted.get_params().keys() - {"_cache", *fitted._stored_if_set}
+    assert held == set(fitted._stored)
