@@ -4,18 +4,21 @@ Mistakes in shapes are seen while tracing and raised there. Mistakes in values a
 the result, as `Faults`, and raised afterwards unless a caller's trace hides them.
 """
 
-import dataclasses
 import functools
-from collections.abc import Callable
-from typing import Any, ParamSpec, TypeAlias, TypeVar
+import inspect
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any, ParamSpec, TypeAlias, TypeVar, get_args
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxclf._core.arguments import as_static, as_traced
 from jaxclf._core.pytrees import pytree, static
-from jaxclf._core.sharding import with_automatic_axes
+from jaxclf._core.scope import usual_settings
+from jaxclf._core.spoiling import spoil
 from jaxclf._core.types import Numeric
 from jaxclf._status import Status
 
@@ -25,6 +28,17 @@ R = TypeVar("R")
 Faults: TypeAlias = dict[str, Array]
 """Error messages, the most basic first, each with whether it applies."""
 
+# How a fit can fail, and what to change. STEP_LIMIT is the normal end of a fit of so many steps.
+_ADVICE = {
+    Status.PRECISION_LIMIT: "Rounding hides any further progress. Scale the features, lower C, "
+    "raise tol, or work in float64 under `with jax.enable_x64(True):`.",
+    Status.STALLED: "Progress had all but stopped. Scale the features, lower C, raise tol, or work "
+    "in float64 under `with jax.enable_x64(True):`.",
+    Status.NOT_SEPARABLE: "There is no hard margin that this precision resolves. Use a finite C.",
+    Status.DIVERGED: "A value overflowed, or the cost ended above its start. Scale the features, "
+    "or lower the learning rate or the kernel's parameters.",
+}
+
 
 @pytree
 class _Findings:
@@ -32,69 +46,68 @@ class _Findings:
     messages: tuple[str, ...] = static()
 
 
-def checked(*static_names: str) -> Callable[[Callable[P, tuple[R, Faults]]], Callable[P, R]]:
+def checked(
+    *static_names: str, advice: Mapping[Status, str] | None = None
+) -> Callable[[Callable[P, tuple[R, Faults]]], Callable[P, R]]:
     """Turn a function that returns ``(result, faults)`` into a jitted one that returns the result.
 
-    A fault raises ``ValueError``. Under a trace it turns the result's floats into NaN, and its
-    ``status``, if it has one, into ``Status.INVALID_INPUT``.
+    A fault raises ``ValueError``, and a failed ``result.status`` warns; ``advice`` adds to the
+    failed statuses, or rewords them. Under a trace, `spoil` marks the result instead.
     """
 
     def decorate(function: Callable[P, tuple[R, Faults]]) -> Callable[P, R]:
+        signature = inspect.signature(function)
+        parameters = signature.parameters
+
+        def prepare(name: str, value: Any) -> Any:
+            if name in static_names:
+                return as_static(name, value)
+            return as_traced(parameters[name], value)
+
         @functools.partial(jax.jit, static_argnames=static_names)
         @functools.wraps(function)
-        def core(*args: P.args, **kwargs: P.kwargs) -> tuple[R, _Findings]:
+        def core(*args: Any, **kwargs: Any) -> tuple[R, _Findings]:
             result, faults = function(*args, **kwargs)
-            found = jnp.array(list(faults.values()), dtype=bool)
-            return _spoil(result, found.any()), _Findings(found, tuple(faults))
+            return result, _Findings(jnp.array(list(faults.values()), dtype=bool), tuple(faults))
 
         @functools.wraps(function)
         def wrapper(*args: P.args, **kwargs: P.kwargs) -> R:
-            result, findings = core(
-                *map(_as_argument, args), **{name: _as_argument(v) for name, v in kwargs.items()}
-            )
-            try:
-                found = np.asarray(findings.found)
-            except jax.errors.TracerArrayConversionError:
-                return result
+            given = signature.bind(*args, **kwargs).arguments
+            with usual_settings():
+                given = {name: prepare(name, value) for name, value in given.items()}
+                result, findings = core(**given)
+                found = _concrete(findings.found)
+                if found is None:
+                    inputs = [value for name, value in given.items() if name not in static_names]
+                    return spoil(result, inputs, findings.found)
             if found.any():
                 raise ValueError(findings.messages[found.argmax()])
+            if hasattr(result, "status"):
+                _warn_if_failed(result.status, {**_ADVICE, **(advice or {})})
             return result
 
+        returned, *_ = get_args(signature.return_annotation) or [signature.empty]
+        wrapper.__annotations__ = function.__annotations__ | {"return": returned}
+        wrapper.__dict__["__signature__"] = signature.replace(return_annotation=returned)
         return wrapper
 
     return decorate
 
 
-def _as_argument(value: Any) -> Any:
-    """Make lists and frames arrays, and refuse integers that ``jit`` would silently wrap."""
-    if isinstance(value, np.generic):
-        return value
-    if isinstance(value, jax.Array):
-        return with_automatic_axes(value)
-    if isinstance(value, list) or hasattr(value, "__array__"):
-        # A new view, since JAX remembers a constant's dtype even after enable_x64 has changed.
-        value = np.asarray(value).view()
-        if value.dtype.kind not in "biufV":  # V: bfloat16
-            raise ValueError(f"Expected an array of real numbers, got dtype {value.dtype}.")
-        narrow = jax.dtypes.canonicalize_dtype(value.dtype)
-        if value.dtype.kind in "iu" and (value.astype(narrow, copy=False) != value).any():
-            raise ValueError(
-                "Some integers do not fit in 32 bits and would wrap. Encode labels as 0..K-1 with "
-                "np.unique(y, return_inverse=True), and pass features as floats."
-            )
-    return value
+def _concrete(array: Array) -> np.ndarray | None:
+    """The values, unless a caller's trace hides them."""
+    try:
+        with jax.transfer_guard_device_to_host("allow"):
+            return np.asarray(array)
+    except jax.errors.TracerArrayConversionError:
+        return None
 
 
-def _spoil(result: Any, invalid: Array) -> Any:
-    def spoil_leaf(leaf: Array) -> Array:
-        is_float = jnp.issubdtype(jnp.result_type(leaf), jnp.floating)
-        return jnp.where(invalid, jnp.nan, leaf) if is_float else leaf
-
-    result = jax.tree.map(spoil_leaf, result)
-    if hasattr(result, "status"):
-        status = jnp.where(invalid, jnp.int32(Status.INVALID_INPUT), result.status)
-        return dataclasses.replace(result, status=status)
-    return result
+def _warn_if_failed(status: Array, advice: Mapping[Status, str]) -> None:
+    codes = _concrete(status)
+    for failure, what_to_do in advice.items():
+        if codes is not None and (codes == failure).any():
+            warnings.warn(f"The fit ended with Status.{failure.name}. {what_to_do}", stacklevel=3)
 
 
 def as_matrix(name: str, X: Numeric, n_features: int | None = None) -> Array:

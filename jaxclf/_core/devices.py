@@ -1,11 +1,14 @@
 """Choose the device that a driver works on."""
 
 import contextlib
+import functools
 import os
 from collections.abc import Iterator
 from typing import Any
 
 import jax
+
+from jaxclf._core.scope import usual_settings
 
 
 def resolve(device: Any) -> tuple[Any, ...]:
@@ -39,15 +42,23 @@ def working_on(device: Any) -> Iterator[None]:
     Both settings are local to the thread. Drivers name every dtype, so their results do not depend
     on the caller's ``jax_enable_x64``.
     """
-    devices = resolve(device)
-    placed = jax.default_device(devices[0]) if devices else contextlib.nullcontext()
-    with placed, jax.enable_x64(True):
-        yield
+    with usual_settings(), jax.enable_x64(True):
+        devices = resolve(device)
+        with jax.default_device(devices[0]) if devices else contextlib.nullcontext():
+            yield
 
 
 def cores() -> int:
-    """The cores that this process may use."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """The cores that this process may use, by its affinity and its container's quota."""
+    return _count_cores(len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else None)
+
+
+@functools.cache
+def _count_cores(affinity: int | None) -> int:
+    """joblib reads files to count, so it is asked again only for another ``affinity``."""
+    import joblib  # slow to import, and most pure functions never ask
+
+    return joblib.cpu_count()
 
 
 def free_bytes() -> int:

@@ -7,6 +7,8 @@ from typing import TypeVar
 
 import jax
 
+from jaxclf._core.scope import usual_settings
+
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
@@ -26,7 +28,7 @@ def thread_map(
     device, x64 = jax.default_device.value, jax.enable_x64.value
 
     def in_callers_scope(item: Item) -> Result:
-        with jax.default_device(device), jax.enable_x64(x64):
+        with usual_settings(), jax.default_device(device), jax.enable_x64(x64):
             return function(item)
 
     pool = ThreadPoolExecutor(threads)

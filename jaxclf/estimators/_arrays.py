@@ -9,14 +9,16 @@ import sys
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
+import array_api_compat
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 from scipy import sparse
-from sklearn.externals import array_api_compat
 
+from jaxclf._core.arguments import in_known_dtype
 from jaxclf._core.devices import resolve, working_on
+from jaxclf._core.scope import usual_settings
 from jaxclf._core.types import Rows
 
 Method = TypeVar("Method", bound=Callable[..., Any])
@@ -61,8 +63,7 @@ def view_on_accelerator(data: Any, device: Any) -> jax.Array | None:
 
 def for_drivers(X: Rows) -> Rows:
     """Validated rows in a dtype that JAX knows and, if sparse, with each entry stored once."""
-    dtype = np.dtype(np.float64) if X.dtype.type is np.longdouble else X.dtype.newbyteorder("=")
-    X = X if dtype == X.dtype else X.astype(dtype)
+    X = in_known_dtype(X)
     if sparse.issparse(X) and X.format == "csr" and not X.has_canonical_format:
         X = X.copy()
         X.sum_duplicates()
@@ -73,6 +74,7 @@ def answers_in_kind(method: Method) -> Method:
     """Give a method's NumPy results back in the library, and on the device, of its ``X``."""
 
     @functools.wraps(method)
+    @usual_settings()
     def wrapper(self: Any, *args: Any, **kwargs: Any) -> Any:
         X = args[0] if args else kwargs.get("X")
         results = method(self, *args, **kwargs)
@@ -87,6 +89,7 @@ def answers_in_kind(method: Method) -> Method:
 def _like(X: Any, result: Any, are_labels: bool) -> Any:
     if not isinstance(result, np.ndarray) or result.dtype.kind not in "biuf":
         return result
+    result = in_known_dtype(result)
     if isinstance(X, jax.Array):
         narrowed = result.astype(jax.dtypes.canonicalize_dtype(result.dtype))
         if are_labels and (narrowed != result).any():

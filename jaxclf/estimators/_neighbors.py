@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 from scipy import sparse
-from sklearn import get_config  # type: ignore[attr-defined]
+from sklearn import get_config
 from sklearn.base import MultiOutputMixin
 from sklearn.utils.validation import check_is_fitted, check_non_negative, column_or_1d
 
