@@ -80,10 +80,10 @@ def checked(
                 if found is None:
                     inputs = [value for name, value in given.items() if name not in static_names]
                     return spoil(result, inputs, findings.found)
-            if found.any():
-                raise ValueError(findings.messages[found.argmax()])
-            if hasattr(result, "status"):
-                _warn_if_failed(result.status, {**_ADVICE, **(advice or {})})
+                if found.any():
+                    raise ValueError(findings.messages[found.argmax()])
+                if hasattr(result, "status"):
+                    _warn_if_failed(result.status, {**_ADVICE, **(advice or {})})
             return result
 
         returned, *_ = get_args(signature.return_annotation) or [signature.empty]
@@ -97,8 +97,7 @@ def checked(
 def _concrete(array: Array) -> np.ndarray | None:
     """The values, unless a caller's trace hides them."""
     try:
-        with jax.transfer_guard_device_to_host("allow"):
-            return np.asarray(array)
+        return np.asarray(array)
     except jax.errors.TracerArrayConversionError:
         return None
 

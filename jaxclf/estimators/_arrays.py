@@ -38,6 +38,8 @@ def to_host(data: Any) -> Any:
         return np.from_dlpack(data, device="cpu")
     if isinstance(data, np.ndarray) and data.dtype.type.__module__ == "ml_dtypes":
         return data.astype(np.float32)  # bfloat16 and the like, which NumPy cannot compute with
+    if isinstance(data, np.ndarray) and data.dtype.kind == "T":
+        return data.astype(object)  # NumPy's StringDType, which scikit-learn does not know
     return data
 
 

@@ -11,7 +11,6 @@ import jax.numpy as jnp
 import numpy as np
 from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.metrics import accuracy_score
-from sklearn.utils.class_weight import compute_class_weight
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
@@ -19,6 +18,7 @@ from jaxclf._core.devices import resolve, working_on
 from jaxclf._core.types import Rows
 from jaxclf.estimators._arrays import Method, for_drivers, to_host, view_on_accelerator
 from jaxclf.estimators._compat import StrOptions, check_sample_weight
+from jaxclf.estimators._labels import as_labels
 from jaxclf.estimators._migrations import FORMAT_VERSION, Attributes, migrate, require_known
 
 T = TypeVar("T")
@@ -59,13 +59,23 @@ def fitting(method: Method) -> Method:
     def wrapper(self: "Classifier", *args: Any, **kwargs: Any) -> Any:
         self._validate_params()
         before = dict(vars(self))
+        numbers = {
+            name: before[name]
+            for name in self._parameter_constraints
+            if isinstance(before.get(name), np.integer | np.floating)
+        }
         try:
+            # np.int16(200) * 2**20 overflows, so the fit sees Python's numbers in their place.
+            for name, value in numbers.items():
+                setattr(self, name, int(value) if isinstance(value, np.integer) else float(value))
             self._cache = DeviceCache()
             with working_on(self.device):
-                return method(self, *args, **kwargs)
+                result = method(self, *args, **kwargs)
+            self.__dict__.update(numbers)
         except BaseException:
             self.__dict__ = before
             raise
+        return result
 
     return cast(Method, wrapper)
 
@@ -105,11 +115,11 @@ class Classifier(ClassifierMixin, BaseEstimator):
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """The share of ``X`` that is predicted as ``y``, whichever library holds them."""
         predicted = to_host(self.predict(X))
-        return accuracy_score(to_host(y), predicted, sample_weight=to_host(sample_weight))
+        return accuracy_score(as_labels(y), predicted, sample_weight=to_host(sample_weight))
 
     def _check_training(self, X: Any, y: Any, **options: Any) -> tuple[Rows, np.ndarray]:
         """Validated rows, in their own real dtype and maybe sharing the caller's memory."""
-        X, y = validate_data(self, to_host(X), to_host(y), **options)
+        X, y = validate_data(self, to_host(X), as_labels(y), **options)
         if options.get("reset", True):  # later labels are matched against the classes instead
             check_classification_targets(y)
         return for_drivers(X), y
@@ -163,7 +173,14 @@ def class_multipliers(
         return np.where(present, totals[present].mean() / np.where(present, totals, 1), 1.0)
     if class_weight is None:
         return np.ones(len(classes))
-    multipliers = compute_class_weight(class_weight, classes=classes, y=classes)
+    given = dict(class_weight)
+    if isinstance(classes[0], str):  # as in scikit-learn, the key 1 also names the label "1"
+        given = {str(key): given.get(str(key), value) for key, value in given.items()}
+    unweighted = [label for label in classes if label not in given]
+    # A class may be left out, and so may a fold lack one; both at once mean a misspelt key.
+    if unweighted and len(classes) - len(unweighted) < len(given):
+        raise ValueError(f"The classes, {np.array(unweighted).tolist()}, are not in class_weight")
+    multipliers = np.array([given.get(label, 1) for label in classes], np.float64)
     if not (np.isfinite(multipliers) & (multipliers >= 0)).all():
         raise ValueError(f"class_weight must be finite and not negative; got {class_weight}.")
     return multipliers

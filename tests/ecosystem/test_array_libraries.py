@@ -2,7 +2,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
-import polars as pl
 import pytest
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from numpy.testing import assert_allclose, assert_array_equal
@@ -55,7 +54,7 @@ GIVE_NUMPY = {
     "strided": lambda X: np.repeat(X[::-1], 2, axis=1)[::-1, ::2],
     "list": np.ndarray.tolist,
     "pandas": lambda X: pd.DataFrame(X, columns=NAMES).astype({"a": "Int64", "b": "float32"}),
-    "polars": lambda X: pl.DataFrame(X, NAMES).cast({"a": pl.Int32}),
+    "polars": lambda X: pytest.importorskip("polars").DataFrame(X, NAMES).cast({"a": int}),
     "csr": sparse.csr_matrix,
     "csc": lambda X: sparse.csc_array(X.astype(np.int32)),
     "csr with duplicates": with_duplicate_entries,
@@ -91,10 +90,10 @@ def test_memory_mapped_rows(make, fitted, blobs, scores, tmp_path):
     assert_array_equal(scores(make().fit(mapped, y), mapped), scores(fitted, X))
 
 
-@pytest.mark.parametrize("frame", [pd.DataFrame, pl.DataFrame], ids=["pandas", "polars"])
-def test_feature_names_are_kept_and_checked(make, blobs, frame):
+@pytest.mark.parametrize("library", ["pandas", "polars"])
+def test_feature_names_are_kept_and_checked(make, blobs, library):
     X, y = blobs
-    table = frame(dict(zip(NAMES, X.T, strict=True)))
+    table = pytest.importorskip(library).DataFrame(dict(zip(NAMES, X.T, strict=True)))
     estimator = make().fit(table, y)
     assert estimator.feature_names_in_.tolist() == NAMES
     with pytest.raises(ValueError, match="feature names should match"):

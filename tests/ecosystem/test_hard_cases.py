@@ -1,13 +1,20 @@
 """Faults that established libraries have had, whichever the model."""
 
+import functools
+
+import jax.numpy as jnp
 import numpy as np
 import pandas as pd
-import polars as pl
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.exceptions import NotFittedError
 from sklearn.utils.validation import check_is_fitted
 
+from jaxclf import SVC, SVCCV, BasisClassifier, KNeighborsClassifier, KNeighborsClassifierCV
+
+polars = functools.partial(pytest.importorskip, "polars")
+
+HUGE = 2**60 + np.arange(3)
 WORDS = np.array(["ant", "bee", "cat"])
 LABELS = {
     "strings": (WORDS, np.asarray),
@@ -15,7 +22,15 @@ LABELS = {
     "list": (WORDS, np.ndarray.tolist),
     "pandas strings": (WORDS, pd.Series),
     "pandas categorical": (WORDS, lambda labels: pd.Series(pd.Categorical(labels, WORDS[::-1]))),
-    "polars categorical": (WORDS, lambda labels: pl.Series(labels, dtype=pl.Categorical)),
+    "polars categorical": (WORDS, lambda y: polars().Series(y, dtype=polars().Categorical)),
+    "polars integers": (HUGE, lambda labels: polars().Series(labels)),
+    "nullable integers": (HUGE, lambda labels: pd.Series(labels, dtype="Int64")),
+    "small nullable integers": (np.int8([-1, 2, 7]), lambda labels: pd.array(labels, "Int8")),
+    "nullable categorical": (HUGE, lambda y: pd.Series(y, dtype="Int64").astype("category")),
+    "nullable booleans": (np.array([False, True]), lambda y: pd.Series(y, dtype="boolean")),
+    "StringDType": (WORDS, lambda labels: labels.astype("T")),
+    "digits as text": (np.array(["1", "10", "2"]), np.asarray),
+    "big-endian": (np.array([1, 2, 300]), lambda labels: labels.astype(">i8")),
     "gaps": (np.array([-7, 3, 2**40]), np.asarray),
     "floats": (np.array([-1.0, 0.0, 5.0]), np.asarray),
     "booleans": (np.array([False, True]), np.asarray),
@@ -41,6 +56,63 @@ def test_any_labels_give_the_model_of_their_codes(make, blobs, scores, kind, opt
     assert_array_equal(estimator.classes_, classes)
     assert_array_equal(estimator.predict(X), classes[expected.predict(X)])
     assert_array_equal(scores(estimator, X), scores(expected, X))
+    assert estimator.classes_.dtype.kind in (classes.dtype.kind, "O")
+    assert estimator.score(X, convert(classes[codes])) == expected.score(X, codes)
+
+
+def test_label_columns_keep_their_large_integers(blobs):
+    X, codes = blobs
+    y = pd.DataFrame({"a": HUGE[codes], "b": codes == 0}).convert_dtypes()
+    estimator = KNeighborsClassifier().fit(X, y)
+    assert [classes.tolist() for classes in estimator.classes_] == [HUGE.tolist(), [0, 1]]
+    for mixed in y.assign(b=1.0 * codes), [(-1, 2**63, 2**63 + 1)[code] for code in codes]:
+        with pytest.raises(ValueError, match="exactly"):
+            estimator.fit(X, mixed)
+
+
+@pytest.mark.parametrize("dtype", ["Int64", "boolean", "string", "category"])
+def test_a_missing_label_is_named(dtype):
+    with pytest.raises(ValueError, match="y contains NaN"):
+        SVC().fit(np.eye(3), pd.Series([0, 1, None], dtype="Int64").astype(dtype))
+
+
+def test_streamed_classes_may_be_of_any_type(blobs):
+    X, codes = blobs
+    for y in pd.Series(HUGE[codes], dtype="Int64"), WORDS[codes].astype("T"):
+        estimator = BasisClassifier(4).partial_fit(X, y, classes=y[:3]).partial_fit(X, y, y[:3])
+        assert estimator.classes_.tolist() == y[:3].tolist()
+
+
+def test_big_endian_labels_answer_queries_of_another_library(make, fitted, blobs):
+    X, y = blobs
+    assert_array_equal(make().fit(X, y.astype(">i4")).predict(jnp.asarray(X)), fitted.predict(X))
+
+
+def test_class_weights_are_found_by_their_labels(blobs):
+    X, y = blobs[0], np.array(["1", "10", "2"])[blobs[1]]
+    for weights in {"1": 1, "2": 2, "10": 3}, {2: 2, 10: 3}, {"1": 1, "2": 2, "10": 3, "11": 4}:
+        assert SVC(class_weight=weights).fit(X, y).class_weight_.tolist() == [1, 3, 2]
+    with pytest.raises(ValueError, match=r"\['10', '2'\], are not in class_weight"):
+        SVC(class_weight={"1": 2, "02": 3}).fit(X, y)
+
+
+@pytest.mark.parametrize(
+    ("cls", "numbers"),
+    [
+        (SVC, {"cache_size": np.int16(200), "max_iter": np.int16(32767), "degree": np.int8(3)}),
+        (SVC, {"cache_size": np.float16(200), "C": np.uint8(200), "max_time": np.int8(100)}),
+        (SVCCV, {"cache_size": np.uint8(200), "cv": np.int8(2)}),
+        (KNeighborsClassifier, {"n_neighbors": np.int8(127), "p": np.uint8(2)}),
+        (KNeighborsClassifierCV, {"max_neighbors": np.int8(127)}),
+        (BasisClassifier, {"n_hidden": np.int8(100), "random_state": np.uint8(255)}),
+    ],
+)
+def test_narrow_numpy_numbers_act_as_pythons(blobs, scores, cls, numbers):
+    X, y = np.r_[blobs[0], blobs[0] + 0.3, blobs[0] - 0.4], np.tile(blobs[1], 3)
+    estimator = cls(**numbers).fit(X, y)
+    expected = cls(**{name: value.item() for name, value in numbers.items()}).fit(X, y)
+    assert_array_equal(scores(estimator, X), scores(expected, X))
+    assert all(estimator.get_params()[name] is value for name, value in numbers.items())
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])

@@ -1,7 +1,5 @@
 import jax.numpy as jnp
 import numpy as np
-import pandas as pd
-import polars as pl
 import pytest
 from matplotlib.contour import ContourSet
 from matplotlib.figure import Figure
@@ -40,8 +38,9 @@ def test_an_svc_shows_its_support_vectors_and_margins(blobs, ax):
 
 
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("frame", [pd.DataFrame, pl.DataFrame], ids=["pandas", "polars"])
-def test_columns_name_the_axes_and_keep_their_own_scales(blobs, ax, frame):
+@pytest.mark.parametrize("library", ["pandas", "polars"])
+def test_columns_name_the_axes_and_keep_their_own_scales(blobs, ax, library):
+    frame = pytest.importorskip(library).DataFrame
     X = frame({"tiny": blobs[0][:, 0] / 1e4, "huge": blobs[0][:, 1] * 1e4})
     decision_boundary(KNeighborsClassifier().fit(X, blobs[1]), X, blobs[1], ax=ax, resolution=8)
     assert (ax.get_xlabel(), ax.get_ylabel()) == ("tiny", "huge")

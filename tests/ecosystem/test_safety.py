@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import jax
 import numpy as np
 import pytest
-from numpy.testing import assert_array_equal
+from numpy.testing import assert_array_equal, assert_equal
 
 from jaxclf import BasisClassifier, KNeighborsClassifier
 
@@ -40,6 +40,56 @@ def test_results_do_not_depend_on_x64(make, blobs, scores, dtype):
             answers.append(scores(make().fit(X, y), X))
             assert jax.config.jax_enable_x64 is enabled
     assert_array_equal(*answers, strict=True)
+
+
+def test_strict_settings_change_no_result(make, blobs, scores):
+    X, y = blobs
+
+    def answers():
+        estimator = make().fit(X, y)
+        return scores(estimator, np.r_[X, 100 * X]), estimator.predict(100 * X)
+
+    with (
+        jax.numpy_rank_promotion("raise"),
+        jax.numpy_dtype_promotion("strict"),
+        jax.transfer_guard("disallow"),
+        jax.debug_nans(True),
+        jax.debug_infs(True),
+        np.errstate(all="raise"),
+    ):
+        found = answers()
+        assert (jax.numpy_rank_promotion.value, np.geterr()["under"]) == ("raise", "raise")
+    assert_equal(found, answers())
+
+
+FORKS = """
+import multiprocessing
+import numpy as np
+from jaxclf import KNeighborsClassifier, knn
+
+def estimator():
+    return KNeighborsClassifier(1).fit(np.eye(2), [4, 5]).predict(np.eye(2)).tolist()
+
+def function():
+    return knn.predict(np.eye(2), [4, 5], np.eye(2), 1).tolist()
+
+def in_child(job):
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        try:
+            return pool.apply_async(job).get(60)
+        except RuntimeError as error:
+            return str(error)
+
+assert in_child(estimator) == in_child(function) == function() == [4, 5]
+assert "spawn" in in_child(estimator) and "spawn" in in_child(function)
+assert estimator() == [4, 5]
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="forks")
+def test_a_forked_child_works_or_if_jax_had_started_says_to_spawn():
+    result = subprocess.run([sys.executable, "-c", FORKS], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
 
 
 def test_threads_fit_and_share_a_model(make, blobs, scores):

@@ -2,6 +2,9 @@ import hashlib
 import json
 import os
 import pickle
+import stat
+import sys
+import threading
 
 import jax
 import numpy as np
@@ -145,6 +148,92 @@ def test_a_failed_write_keeps_the_old_file_and_leaves_no_other(saved, blobs, mon
         save(KNeighborsClassifier(1).fit(*blobs), saved)
     assert list(saved.parent.iterdir()) == [saved]
     assert saved.read_bytes() == before
+
+
+posix = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX files")
+
+
+@posix
+@pytest.mark.parametrize("mode", [0o600, 0o640, 0o444, 0o666], ids=oct)
+def test_saving_again_keeps_the_mode_and_drafts_in_private(saved, monkeypatch, mode):
+    def spy(file, **arrays):
+        drafts.append(stat.S_IMODE(os.fstat(file.fileno()).st_mode))
+        savez(file, **arrays)
+
+    drafts, savez = [], np.savez
+    monkeypatch.setattr(np, "savez", spy)
+    saved.chmod(mode)
+    save(load(saved), saved)
+    assert (drafts, stat.S_IMODE(saved.stat().st_mode)) == ([0o600], mode)
+
+
+@posix
+def test_a_new_file_has_the_mode_of_any_other(saved):
+    other = saved.with_name("other")
+    other.touch()
+    assert saved.stat().st_mode == other.stat().st_mode
+
+
+@posix
+def test_the_owner_and_group_are_kept_or_the_group_gains_nothing(saved, monkeypatch):
+    def refuse(*_):
+        raise PermissionError
+
+    if os.getuid():
+        pytest.skip("only root can give a file away")
+    os.chown(saved, 1234, 5678)
+    saved.chmod(0o664)
+    save(load(saved), saved)
+    assert (saved.stat().st_uid, saved.stat().st_gid) == (1234, 5678)
+    monkeypatch.setattr(os, "fchown", refuse)
+    save(load(saved), saved)
+    assert stat.S_IMODE(saved.stat().st_mode) == 0o644
+
+
+@posix
+@pytest.mark.parametrize("is_dangling", [False, True])
+def test_saving_to_a_link_replaces_its_target(saved, blobs, is_dangling):
+    link = saved.with_name("latest")
+    link.symlink_to(saved.name)
+    if is_dangling:
+        saved.unlink()
+    save(KNeighborsClassifier(1).fit(*blobs), link)
+    assert link.is_symlink()
+    assert load(saved).n_neighbors == 1
+
+
+@posix
+def test_a_pipe_is_written_to_and_stays_a_pipe(saved):
+    pipe, copy = saved.with_name("pipe"), saved.with_name("copy")
+    os.mkfifo(pipe)
+    reader = threading.Thread(target=lambda: copy.write_bytes(pipe.read_bytes()), daemon=True)
+    reader.start()
+    save(load(saved), pipe)
+    reader.join(10)
+    assert pipe.is_fifo()
+    assert load(copy).n_samples_fit_ == 60
+
+
+def test_a_missing_folder_is_reported_by_the_callers_path(saved):
+    with pytest.raises(FileNotFoundError, match=r"absent.model\.npz"):
+        save(load(saved), saved.parent / "absent" / "model.npz")
+
+
+@pytest.mark.parametrize("error", [MemoryError(), OSError(5, "Input/output error")], ids=repr)
+def test_a_good_file_is_not_blamed_for_the_machine(saved, monkeypatch, error):
+    def fail(*args, **options):
+        raise error
+
+    monkeypatch.setattr(np.lib.format, "read_array", fail)
+    with pytest.raises(type(error)):
+        load(saved)
+
+
+def test_a_damaged_shape_is_not_taken_for_a_lack_of_memory(path):
+    _archive.write({"array0": np.zeros(10_000)}, path)
+    path.write_bytes(path.read_bytes().replace(b"(10000,), }" + b" " * 9, b"(%d,), }" % 10**13))
+    with pytest.raises(ValueError, match="damaged"):
+        load(path)
 
 
 def test_every_truncation_is_refused(saved):
