@@ -58,6 +58,7 @@ def checked(
     def decorate(function: Callable[P, tuple[R, Faults]]) -> Callable[P, R]:
         signature = inspect.signature(function)
         parameters = signature.parameters
+        positional = [name for name, p in parameters.items() if p.kind != p.KEYWORD_ONLY]
 
         def prepare(name: str, value: Any) -> Any:
             if name in static_names:
@@ -72,7 +73,9 @@ def checked(
 
         @functools.wraps(function)
         def wrapper(*args: P.args, **kwargs: P.kwargs) -> R:
-            given = signature.bind(*args, **kwargs).arguments
+            given = dict(zip(positional, args, strict=False)) | kwargs
+            if len(given) < len(args) + len(kwargs) or not kwargs.keys() <= parameters.keys():
+                function(*args, **kwargs)  # Python names the surplus argument
             with usual_settings():
                 given = {name: prepare(name, value) for name, value in given.items()}
                 result, findings = core(**given)

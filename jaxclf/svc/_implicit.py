@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxclf._core.products import matmul
+from jaxclf._core.scope import usual_settings
 from jaxclf._core.tiling import map_tiles
 from jaxclf._tuning import svc as tuning
 from jaxclf.svc import _optimality as optimality
@@ -41,7 +42,7 @@ def expansion_of_support(queries: Computed, points: Computed, beta: Array) -> Ar
     return sum_columns((queries.X, queries.norms), columns, weights, count, tile=tile[0])
 
 
-expansion_of_support.defjvp(functools.partial(jax.jvp, expansion))
+expansion_of_support.defjvp(usual_settings()(functools.partial(jax.jvp, expansion)))
 
 
 @jax.custom_jvp
@@ -53,6 +54,7 @@ def attach(
 
 
 @attach.defjvp
+@usual_settings()
 def _attach_jvp(primals: tuple, tangents: tuple) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
     points, lower, upper, _, gradient = primals
     beta, intercept = attach(*primals)  # so that second derivatives see β move too
