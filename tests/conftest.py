@@ -38,6 +38,13 @@ def pytest_configure(config):
             jax.config.update(name, value)
 
 
+def pytest_ignore_collect(collection_path, config):
+    """A GPU's machine need not have what only the other tests import, such as pandas."""
+    if config.option.markexpr == "gpu" and collection_path.match("test_*.py"):
+        return "mark.gpu" not in collection_path.read_text("utf-8") or None
+    return None
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _less_overhead():
     # Tracing makes many long-lived objects; and idle BLAS threads spin on the other worker's core.

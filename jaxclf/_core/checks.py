@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxclf._core.arguments import as_static, as_traced
+from jaxclf._core.arguments import as_static, as_traced, erased_integers
 from jaxclf._core.pytrees import pytree, static
 from jaxclf._core.scope import usual_settings
 from jaxclf._core.spoiling import spoil
@@ -69,6 +69,8 @@ def checked(
         @functools.wraps(function)
         def core(*args: Any, **kwargs: Any) -> tuple[R, _Findings]:
             result, faults = function(*args, **kwargs)
+            for name, value in kwargs.items():
+                faults = faults | erased_integers(name, value)
             return result, _Findings(jnp.array(list(faults.values()), dtype=bool), tuple(faults))
 
         @functools.wraps(function)
@@ -79,7 +81,7 @@ def checked(
             with usual_settings():
                 given = {name: prepare(name, value) for name, value in given.items()}
                 result, findings = core(**given)
-                found = _concrete(findings.found)
+                found = _concrete(findings.found) if findings.messages else np.zeros(0, bool)
                 if found is None:
                     inputs = [value for name, value in given.items() if name not in static_names]
                     return spoil(result, inputs, findings.found)

@@ -1,7 +1,6 @@
 """The parameters: their shapes, their starting values and their flat form."""
 
 import dataclasses
-import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -11,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxclf._core.checks import Faults, checked
 from jaxclf._core.pytrees import pytree, static
 from jaxclf._core.types import Numeric
 from jaxclf._tuning import basis as tuning
@@ -77,9 +77,7 @@ def from_draws(
     return Params(0 * b, outer * (2 * w - 1), offset * (2 * c - 1), inner * (2 * V - 1), activation)
 
 
-@functools.partial(
-    jax.jit, static_argnames=("n_features", "n_hidden", "n_classes", "activation", "scheme")
-)
+@checked("n_features", "n_hidden", "n_classes", "activation", "scheme")
 def init(
     key: Array,
     n_features: int,
@@ -88,7 +86,7 @@ def init(
     *,
     activation: Activation = "tanh",
     scheme: str = "glorot",
-) -> Params:
+) -> tuple[Params, Faults]:
     """Random starting parameters, with b = 0.
 
     "glorot" draws each layer from ±√(6 / (inputs + outputs)). "spread" has smaller V and wider c,
@@ -99,24 +97,24 @@ def init(
         # Drawn in float32, so that a key gives the same start whether or not float64 is enabled.
         return jax.random.uniform(key, (size,), jnp.float32).astype(float)
 
-    return from_draws(draw, n_features, n_hidden, n_classes, activation, scheme)
+    return from_draws(draw, n_features, n_hidden, n_classes, activation, scheme), {}
 
 
-@jax.jit
-def flatten(params: Params) -> Array:
+@checked()
+def flatten(params: Params) -> tuple[Array, Faults]:
     """One vector in the order b, w, c, V_1, ..., V_M: M(N + 2) + 1 entries for two classes."""
-    return jnp.concatenate([leaf.ravel() for leaf in jax.tree.leaves(as_params(params))])
+    return jnp.concatenate([leaf.ravel() for leaf in jax.tree.leaves(as_params(params))]), {}
 
 
-@jax.jit
-def unflatten(vector: Numeric, like: Params) -> Params:
+@checked()
+def unflatten(vector: Numeric, like: Params) -> tuple[Params, Faults]:
     """The inverse of `flatten`, with the shapes and activation of ``like``."""
     vector = jnp.asarray(vector)
     leaves, structure = jax.tree.flatten(as_params(like))
     size = sum(leaf.size for leaf in leaves)
     if vector.shape != (size,):
         raise ValueError(f"vector must have shape ({size},) to fill like; got {vector.shape}.")
-    return jax.tree.unflatten(structure, _split(vector, [leaf.shape for leaf in leaves]))
+    return jax.tree.unflatten(structure, _split(vector, [leaf.shape for leaf in leaves])), {}
 
 
 def _split(vector: Numeric, shapes: list[Any]) -> list[Numeric]:

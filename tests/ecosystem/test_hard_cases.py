@@ -70,10 +70,17 @@ def test_label_columns_keep_their_large_integers(blobs):
             estimator.fit(X, mixed)
 
 
-@pytest.mark.parametrize("dtype", ["Int64", "boolean", "string", "category"])
-def test_a_missing_label_is_named(dtype):
+@pytest.mark.parametrize(
+    "y",
+    [
+        *(pd.array([0, 1, None], "Int64").astype(to) for to in ("Int64", "boolean", "string")),
+        ["a", "b", None],
+        np.ma.masked_equal([0, 1, 2], 2),
+    ],
+)
+def test_a_missing_label_is_named(y):
     with pytest.raises(ValueError, match="y contains NaN"):
-        SVC().fit(np.eye(3), pd.Series([0, 1, None], dtype="Int64").astype(dtype))
+        SVC().fit(np.eye(3), y)
 
 
 def test_streamed_classes_may_be_of_any_type(blobs):
