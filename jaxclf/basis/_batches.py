@@ -8,13 +8,23 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxclf._core import devices
 from jaxclf._core.products import matmul, row_products
 from jaxclf._core.sharding import map_shards
 from jaxclf._core.tiling import pad_rows, power_of_two, round_up
 from jaxclf._core.types import Numeric
-from jaxclf._tuning import basis as tuning
 from jaxclf.basis import _network as network
 from jaxclf.basis._params import Params
+
+# Features plus hidden values held at once. A CPU keeps them in cache; a GPU wants many.
+CPU_TILE_VALUES = 2**19
+GPU_TILE_VALUES = 2**26
+# Hidden values and scores held at once when features outnumber units: slicing X then costs more.
+WIDE_TILE_VALUES = 2**23
+# Narrower tiles make poor matrix products, however wide the model is.
+SMALLEST_TILE = 64
+# From this many features, a CPU forms D X faster when D is first transposed.
+TRANSPOSED_FROM = 512
 
 
 class Batches(NamedTuple):
@@ -43,10 +53,11 @@ def rows_within(values: int, params: Params) -> int:
 def tile_rows(params: Params) -> int:
     """How many rows to work on at once."""
     n_hidden, n_features = params.V.shape
-    height = max(rows_within(tuning.sizes().tile_values, params), tuning.SMALLEST_TILE)
+    values = CPU_TILE_VALUES if devices.on_cpu() else GPU_TILE_VALUES
+    height = max(rows_within(values, params), SMALLEST_TILE)
     if n_features < n_hidden:
         return height
-    return max(height, tuning.WIDE_TILE_VALUES // (n_hidden + params.b.size))
+    return max(height, WIDE_TILE_VALUES // (n_hidden + params.b.size))
 
 
 def total_loss(params: Params, batches: Batches, index: Numeric) -> Array:
@@ -68,7 +79,7 @@ def _tile_loss(params: Params, X: Array, y: Array, weights: Array) -> Array:
 def _tile_gradient(params: Params, X: Array, y: Array, weights: Array) -> tuple[Array, Params]:
     value, slope = network.backpropagate(params, row_products(params.V, X), y, weights)
     D = slope.V
-    if X.shape[1] >= tuning.sizes().transposed_from:
+    if X.shape[1] >= TRANSPOSED_FROM and devices.on_cpu():
         # XLA's CPU backend then picks a product that divides wide rows better among its threads.
         D = lax.optimization_barrier(D.T).T
     return value, dataclasses.replace(slope, V=matmul(D, X))

@@ -17,6 +17,8 @@ Objective: TypeAlias = Callable[[Params], tuple[Array, Params]]
 
 # Made once, since a fresh optimizer retraces. `step` applies the step size.
 SOLVERS = {"adam": optax.adam(1.0), "gd": optax.sgd(1.0), "lbfgs": optax.lbfgs()}
+# Far below the ε of any optimizer, yet a thousandth of its square is a normal float32.
+HAIR = 1e-16
 
 
 class State(NamedTuple):
@@ -73,12 +75,43 @@ def step(
     return State(params, opt_state), value
 
 
-def _differentiable(objective: Objective) -> Callable[[Params], Array]:
-    """The cost as its own tangent plane, so that a line search's autodiff finds our gradient."""
+def smooth_at_zero(optimizer: optax.GradientTransformation) -> optax.GradientTransformation:
+    """``optimizer`` with the same updates, and finite derivatives where a gradient's entry is 0.
 
+    Adam and its kin take the root of a squared gradient, whose derivative there is ∞ × 0. So
+    derivatives are taken a hair away from 0. Without any, that second update is never compiled.
+    """
+    optimizer = optax.with_extra_args_support(optimizer)
+
+    def off_zero(leaf: Array) -> Array:
+        return leaf + jnp.where(jnp.abs(leaf) < HAIR, leaf.dtype.type(2 * HAIR), 0)
+
+    def update(slope: Params, *args: Any, **extra: Any) -> Any:
+        exact = optimizer.update(slope, *args, **extra)
+        nearby = optimizer.update(jax.tree.map(off_zero, slope), *args, **extra)
+        return _with_derivatives_of(lax.stop_gradient(exact), nearby)
+
+    return optax.GradientTransformationExtraArgs(optimizer.init, update)
+
+
+@jax.custom_jvp
+def _with_derivatives_of(value: Any, other: Any) -> Any:
+    return value
+
+
+_with_derivatives_of.defjvp(lambda values, tangents: (_with_derivatives_of(*values), tangents[1]))
+
+
+def _differentiable(objective: Objective) -> Callable[[Params], Array]:
+    """The cost alone, such that a line search's autodiff finds our gradient."""
+
+    @jax.custom_jvp
     def value_fn(params: Params) -> Array:
-        fixed = lax.stop_gradient(params)
-        value, slope = objective(fixed)
-        return value + optax.tree.vdot(slope, jax.tree.map(jnp.subtract, params, fixed))
+        return objective(params)[0]
+
+    @value_fn.defjvp
+    def _(params: tuple[Params], tangents: tuple[Params]) -> tuple[Array, Array]:
+        value, slope = objective(*params)
+        return value, optax.tree.vdot(slope, *tangents)
 
     return value_fn

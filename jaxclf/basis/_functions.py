@@ -28,7 +28,7 @@ from jaxclf._core.types import Numeric
 from jaxclf._status import Status
 from jaxclf.basis import _network as network
 from jaxclf.basis._batches import Batches, cost_and_gradient, deal, tile_rows, total_loss
-from jaxclf.basis._descent import State, primed, searches_lines, step
+from jaxclf.basis._descent import State, primed, searches_lines, smooth_at_zero, step
 from jaxclf.basis._params import Params, as_params, flatten
 
 
@@ -119,6 +119,8 @@ def fit(
     reuse = n_batches == 1 and learning_rate is None and searches_lines(state.opt_state)
     if reuse:
         state = primed(state, functools.partial(objective, index=0))
+    if not searches_lines(state.opt_state):
+        optimizer = smooth_at_zero(optimizer)
     step_size = 1.0 if learning_rate is None else learning_rate
 
     def one_step(state: State, index: Array) -> tuple[State, Array]:

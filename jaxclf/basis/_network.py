@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxclf._core.products import matmul, row_products
+from jaxclf._core.types import Numeric
 from jaxclf.basis._activations import unit
 from jaxclf.basis._params import Params
 
@@ -84,7 +85,8 @@ def backpropagate(
 
     The caller, who knows how X is stored, finishes with ∂V = D X.
     """
-    Z, T = hidden(params, projected)
+    # A row of weight 0 must not count even if it overflowed.
+    Z, T = hidden(params, _finite_if_weightless(projected, weights))
     value, R = loss(scores(params, T), y, weights)
     w = _output_weights(params)
     D = (w * R if len(R) == 1 else matmul(w, R)) * unit(params.activation).slope(Z, T)
@@ -93,14 +95,17 @@ def backpropagate(
     return value, Params(db, dw, D.sum(axis=1), D, params.activation)
 
 
-def penalty(params: Params, l2: Array) -> Array:
-    return l2 / 2 * (jnp.sum(params.w**2) + jnp.sum(params.V**2))
+def penalty(params: Params, l2: Numeric, emphasis: Numeric = 1) -> Array:
+    """(l2 / 2)(‖w‖² + ‖V‖²), in NumPy or JAX. ``emphasis`` weights the entries of V."""
+    return l2 / 2 * ((params.w**2).sum() + (emphasis * params.V**2).sum())
 
 
-def penalised(params: Params, l2: Array, value: Array, slope: Params) -> tuple[Array, Params]:
+def penalised(
+    params: Params, l2: Array, value: Array, slope: Params, emphasis: Numeric = 1
+) -> tuple[Array, Params]:
     """A loss and its gradient, with the penalty's added."""
-    slope = dataclasses.replace(slope, w=slope.w + l2 * params.w, V=slope.V + l2 * params.V)
-    return value + penalty(params, l2), slope
+    w, V = slope.w + l2 * params.w, slope.V + l2 * emphasis * params.V
+    return value + penalty(params, l2, emphasis), dataclasses.replace(slope, w=w, V=V)
 
 
 def _output_weights(params: Params) -> Array:
@@ -108,5 +113,9 @@ def _output_weights(params: Params) -> Array:
 
 
 def _weighted(values: Array, weights: Array) -> Array:
-    # A row of weight 0 must not count even if it overflowed, and inf × 0 is NaN.
-    return weights * jnp.where((weights != 0) | jnp.isfinite(values), values, 0)
+    return weights * _finite_if_weightless(values, weights)
+
+
+def _finite_if_weightless(values: Array, weights: Array) -> Array:
+    """Since ∞ × 0 is NaN. Finite values stay, for the derivative in a weight that is 0."""
+    return jnp.where((weights != 0) | jnp.isfinite(values), values, 0)

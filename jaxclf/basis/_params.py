@@ -13,10 +13,13 @@ from jax import Array
 from jaxclf._core.checks import Faults, checked
 from jaxclf._core.pytrees import pytree, static
 from jaxclf._core.types import Numeric
-from jaxclf._tuning import basis as tuning
 from jaxclf.basis._activations import Activation, unit
 
 SCHEMES = ("glorot", "spread", "textbook")
+# The "spread" start: offsets reach both bends of tanh, and directions start at this share of
+# Glorot's. tanh is odd, so units that all start near 0 are slow to learn an even function.
+SPREAD_OFFSET = 2.5
+SPREAD_GAIN = 0.3
 
 
 @pytree
@@ -55,8 +58,12 @@ def from_draws(
     n_classes: int,
     activation: Activation,
     scheme: str,
+    n_columns: int | None = None,
 ) -> Params:
-    """Starting parameters from ``draw(n)``, which gives n NumPy or JAX numbers on [0, 1)."""
+    """Starting parameters from ``draw(n)``, which gives n NumPy or JAX numbers on [0, 1).
+
+    V has only ``n_columns`` columns, if that is given.
+    """
     unit(activation)
     if scheme not in SCHEMES:
         raise ValueError(f"scheme must be one of {SCHEMES}; got {scheme!r}.")
@@ -66,14 +73,14 @@ def from_draws(
             f"got {n_features}, {n_hidden} and {n_classes}."
         )
     outputs = () if n_classes == 2 else (n_classes,)
-    shapes = [outputs, (n_hidden, *outputs), (n_hidden,), (n_hidden, n_features)]
+    shapes = [outputs, (n_hidden, *outputs), (n_hidden,), (n_hidden, n_columns or n_features)]
     b, w, c, V = _split(draw(sum(map(math.prod, shapes))), shapes)
     if scheme == "textbook":
         return Params(0 * b, w, 0 * c, V, activation)
     inner = offset = math.sqrt(6 / (n_features + n_hidden))
     outer = math.sqrt(6 / (n_hidden + math.prod(outputs)))
     if scheme == "spread":
-        inner, offset = tuning.SPREAD_GAIN * inner, tuning.SPREAD_OFFSET
+        inner, offset = SPREAD_GAIN * inner, SPREAD_OFFSET
     return Params(0 * b, outer * (2 * w - 1), offset * (2 * c - 1), inner * (2 * V - 1), activation)
 
 

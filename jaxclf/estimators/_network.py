@@ -4,11 +4,13 @@ from typing import Any
 
 import numpy as np
 from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
+from sklearn.utils.validation import check_is_fitted
 
 from jaxclf._core.devices import working_on
+from jaxclf.basis._driver.model import for_all_columns
+from jaxclf.basis._driver.predict import Predictor
+from jaxclf.basis._driver.scaling import Scaling
 from jaxclf.basis._params import Params
-from jaxclf.basis._prediction import Predictor
-from jaxclf.basis._scaling import Scaling
 from jaxclf.estimators._arrays import answers_in_kind
 from jaxclf.estimators._base import Classifier
 
@@ -17,9 +19,19 @@ class Network(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Classifier):
     """Predicts and transforms from the fitted parameters and their scaling."""
 
     classes_: np.ndarray
-    params_: Params
+    n_features_in_: int
+    _params: Params
+    _columns: np.ndarray | None
     _centre: np.ndarray
     _factor: np.ndarray
+
+    @property
+    def params_(self) -> Params:
+        """The parameters for raw rows. A model of wide sparse rows builds them when first asked."""
+        check_is_fitted(self)
+        return self._cache.get(
+            "params", lambda: for_all_columns(self._params, self._columns, self.n_features_in_)
+        )
 
     @answers_in_kind
     def predict(self, X: Any) -> Any:
@@ -52,12 +64,12 @@ class Network(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Classifier):
 
     @property
     def _n_features_out(self) -> int:
-        return len(self.params_.c)
-
-    def _scaling(self) -> Scaling:
-        return Scaling(self._centre, self._factor)
+        return len(self._params.c)
 
     def _answer(self, kind: str, X: Any) -> np.ndarray:
         X = self._check_queries(X, accept_sparse="csr", ensure_all_finite=False)
         with working_on(self.device):
-            return self._on_device(lambda: Predictor(self.params_, self._scaling())).answer(kind, X)
+            return self._on_device(self._predictor).answer(kind, X)
+
+    def _predictor(self) -> Predictor:
+        return Predictor(self._params, Scaling(self._centre, self._factor), self._columns)

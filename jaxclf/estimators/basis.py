@@ -16,11 +16,14 @@ from jaxclf._core.sharding import mesh_for
 from jaxclf._core.types import Rows
 from jaxclf._status import Status
 from jaxclf.basis._activations import BUILT_IN
-from jaxclf.basis._data import Data, hold_out, weighted_rows
 from jaxclf.basis._descent import SOLVERS
+from jaxclf.basis._driver.data import Data, hold_out, weighted_rows
+from jaxclf.basis._driver.defaults import Settings, usual_epochs
+from jaxclf.basis._driver.model import Model
+from jaxclf.basis._driver.moments import Moments
+from jaxclf.basis._driver.scaling import Scaler, Scaling
+from jaxclf.basis._driver.train import Outcome, train
 from jaxclf.basis._params import SCHEMES
-from jaxclf.basis._plan import Plan, resolved, usual_epochs
-from jaxclf.basis._training import Model, Outcome, train
 from jaxclf.estimators._arrays import to_host
 from jaxclf.estimators._base import (
     CLASS_WEIGHT_CONSTRAINT,
@@ -46,17 +49,24 @@ class BasisClassifier(Network):
     docs/basis.md describes every parameter and attribute.
     """
 
+    _moments: tuple[np.ndarray, ...]
+    _is_robust: np.ndarray
+    _rare_variance: float
     _rows_seen: int
     _optimizer_state: list[np.ndarray]
     _stored = (
         *Network._stored,
-        "params_",
         "loss_curve_",
         "validation_loss_curve_",
         "n_iter_",
         "solver_",
+        "_params",
+        "_columns",
         "_centre",
         "_factor",
+        "_moments",
+        "_is_robust",
+        "_rare_variance",
         "_rows_seen",
         "_weight_seen",
         "_optimizer_state",
@@ -141,7 +151,7 @@ class BasisClassifier(Network):
         sample_weight_val: Any = None,
     ) -> Self:
         """Train on ``X``. Giving ``X_val`` and ``y_val`` stops early by the loss on those rows."""
-        goes_on = self.warm_start and hasattr(self, "params_")
+        goes_on = self.warm_start and hasattr(self, "_params")
         X, y = self._check_training(X, y, accept_sparse="csr", reset=not goes_on)
         if not goes_on:
             self._begin(np.unique(y))
@@ -165,7 +175,7 @@ class BasisClassifier(Network):
                 "partial_fit sees only part of the data, so it supports neither early_stopping "
                 "nor class_weight='balanced'; give class_weight as a dict."
             )
-        goes_on = hasattr(self, "params_")
+        goes_on = hasattr(self, "_params")
         X, y = self._check_training(X, y, accept_sparse="csr", reset=not goes_on)
         named = None if classes is None else np.unique(to_host(classes))
         if not goes_on:
@@ -220,23 +230,34 @@ class BasisClassifier(Network):
         goes_on: bool,
         **stream: Any,
     ) -> Self:
-        names = [field.name for field in dataclasses.fields(Plan) if hasattr(self, field.name)]
-        plan = resolved(Plan(**{name: getattr(self, name) for name in names} | stream), data)
+        names = [field.name for field in dataclasses.fields(Settings) if hasattr(self, field.name)]
+        settings = Settings(**{name: getattr(self, name) for name in names} | stream)
         previous = None
         if goes_on:
-            if (self.n_hidden, self.activation) != (len(self.params_.c), self.params_.activation):
+            if (self.n_hidden, self.activation) != (len(self._params.c), self._params.activation):
                 raise ValueError("n_hidden and activation cannot change while training goes on.")
-            previous = Model(self.params_, self._scaling(), self._rows_seen, self._optimizer_state)
+            scaling = Scaling(self._centre, self._factor)
+            scaler = Scaler(
+                scaling,
+                Moments(*self._moments),
+                self._is_robust,
+                self._rare_variance,
+                self._columns is not None,
+            )
+            previous = Model(
+                self._params, self._columns, scaler, self._rows_seen, self._optimizer_state
+            )
         with Monitor(type(self).__name__, verbose=self.verbose, max_time=self.max_time) as monitor:
             n_classes, mesh = len(self.classes_), mesh_for(self.device)
-            outcome = train(data, held_out, n_classes, plan, previous, rng, monitor, mesh)
-        _explain(outcome, plan, len(data.rows))
-        self.params_, scaling, self._rows_seen, self._optimizer_state = outcome.model
-        self._centre, self._factor = scaling
+            outcome = train(data, held_out, n_classes, settings, previous, rng, monitor, mesh)
+        _explain(outcome, len(data.rows))
+        self._params, self._columns, scaler, self._rows_seen, self._optimizer_state = outcome.model
+        (self._centre, self._factor), moments, self._is_robust, self._rare_variance, _ = scaler
+        self._moments = tuple(moments)
         self.loss_curve_ = self.loss_curve_ + outcome.costs
         self.validation_loss_curve_ = self.validation_loss_curve_ + outcome.validation_losses
         self.n_iter_ = len(outcome.costs)
-        self.solver_ = plan.solver
+        self.solver_ = outcome.settings.solver
         return self
 
 
@@ -248,22 +269,25 @@ def _seed(random_state: Any) -> int:
 _fixed_seed = functools.lru_cache(_seed)
 
 
-def _explain(outcome: Outcome, plan: Plan, n_rows: int) -> None:
+def _explain(outcome: Outcome, n_rows: int) -> None:
     """Raise or warn, with advice, if the fit did not end well."""
-    advice = "Clip the outliers of X" if plan.standardize else "Set standardize=True"
-    if plan.solver != "lbfgs":
-        advice += f", or lower the step size (learning_rate={plan.learning_rate:g})"
+    settings = outcome.settings
+    advice = "Clip the outliers of X" if settings.standardize else "Set standardize=True"
+    if settings.solver != "lbfgs":
+        advice += f", or lower the step size (learning_rate={settings.learning_rate:g})"
     if not np.isfinite(outcome.final_cost):
         raise ValueError(f"Training diverged: the cost is not finite. {advice}.")
-    usual = usual_epochs(plan, n_rows)
-    was_cut_short = plan.tol > 0 and plan.max_iter < usual and not plan.is_stream
+    usual = usual_epochs(settings, n_rows)
+    was_cut_short = settings.tol > 0 and settings.max_iter < usual and not settings.is_stream
     if outcome.status == Status.DIVERGED:
         message = f"Training diverged: the cost ended above its start. {advice}."
     elif outcome.status == Status.TIME_LIMIT:
-        message = f"max_time ran out in epoch {len(outcome.costs)} of {plan.max_iter}; raise it."
+        message = (
+            f"max_time ran out in epoch {len(outcome.costs)} of {settings.max_iter}; raise it."
+        )
     elif outcome.status == Status.STEP_LIMIT and was_cut_short:
         message = (
-            f"The loss had not settled after max_iter={plan.max_iter} epochs; 'auto' allows "
+            f"The loss had not settled after max_iter={settings.max_iter} epochs; 'auto' allows "
             f"{usual}. Raise max_iter, or set tol=0 to ask for exactly that many."
         )
     else:

@@ -75,7 +75,9 @@ def _rebuild(metadata: dict[str, Any], arrays: _archive.Arrays, version: int) ->
     if not (cls := _estimator_class(name)):
         raise ValueError(f"The file holds a {name}, which this release lacks. Upgrade jaxclf.")
     added = metadata.get("added", {})
+    # A property hides an entry of its name, so an earlier version may have stored one.
     unknown = {name for name in fitted | added if hasattr(cls, name)}
+    unknown -= {name for name in fitted if isinstance(getattr(cls, name, None), property)}
     if version == FORMAT_VERSION:  # the names of earlier versions are for their migrations to read
         unknown |= parameters.keys() - cls().get_params().keys()
         unknown |= fitted.keys() - {*cls._stored, *cls._stored_if_set}

@@ -136,6 +136,51 @@ def test_gradients_pass_through_a_fit(x64):
     assert_allclose(final_cost(0.0)[1], difference, rtol=1e-6)
 
 
+def shifted_fit(optimizer, **options):
+    """The cost after a fit, against a shift of l2, of a column of zeros and of weights of 0."""
+    params, X, y, weights = random_problem(0)
+
+    def final_cost(shifts):
+        rows = jnp.asarray(X).at[:, 0].multiply(shifts[0])
+        problem = {"sample_weight": weights + shifts[1] * (weights == 0), "l2": shifts[2]}
+        result = basis.fit(params, rows, y, optimizer=optimizer, steps=4, **problem, **options)
+        return basis.cost(result.params, X, y)
+
+    return jax.jit(final_cost)
+
+
+def forward_differences(function, point, step):
+    return [(function(point + shift) - function(point)) / step for shift in step * np.eye(3)]
+
+
+@pytest.mark.parametrize("optimizer", [optax.adam, optax.rmsprop, optax.sgd])
+def test_derivatives_at_a_column_and_weights_of_zero_are_the_one_sided_ones(x64, optimizer):
+    # A large ε widens the range in which Adam's step is linear, so that differences can see it.
+    final_cost = shifted_fit(optimizer(0.05, **({} if optimizer is optax.sgd else {"eps": 0.01})))
+    expected = forward_differences(final_cost, np.zeros(3), 1e-9)
+    assert_allclose(jax.grad(final_cost)(np.zeros(3)), expected, rtol=1e-4)
+
+
+def test_adam_has_a_derivative_in_float32_despite_a_column_of_zeros():
+    params, X, y, _ = random_problem(0)
+    X[:, 0] = 0
+
+    def final_cost(rate):
+        result = basis.fit(params, X, y, optimizer=optax.adam, learning_rate=rate, steps=5)
+        return basis.cost(result.params, X, y), result.params.V[:, 0]
+
+    slope, idle = jax.grad(final_cost, has_aux=True)(0.05)
+    assert_array_equal(idle, np.float32(params.V[:, 0]))
+    assert_allclose(slope, (final_cost(0.051)[0] - final_cost(0.049)[0]) / 0.002, rtol=0.01)
+
+
+def test_forward_derivatives_pass_through_line_searches(x64):
+    # optax stops the gradient of the scale that it would give the first step.
+    final_cost, point = shifted_fit(optax.lbfgs(scale_init_precond=False)), np.array([1, 0, 0.5])
+    expected = forward_differences(final_cost, point, 1e-8)
+    assert_allclose(jax.jacfwd(final_cost)(point), expected, rtol=1e-4)
+
+
 @pytest.mark.parametrize("n_classes", [2, 4])
 def test_predictions_match_the_formula_also_once_exported(n_classes):
     params, X, _, _ = random_problem(0, n_classes)

@@ -124,6 +124,24 @@ def test_a_row_of_weight_zero_may_overflow():
     assert basis.cost(params, X, y, sample_weight=weights) == before
 
 
+def test_a_row_of_weight_zero_may_overflow_in_the_gradient():
+    params, X, y, weights = random_problem(0, shape=(37, 3, 5), activation="relu")
+    params = basis.Params(params.b, params.w, params.c, 1e10 * params.V, "relu")
+    before = basis.gradient(params, X, y, sample_weight=weights)
+    X[weights == 0] *= 1e30
+    assert_close(basis.gradient(params, X, y, sample_weight=weights), before, 0)
+
+
+def test_the_derivative_in_a_weight_of_zero_is_that_rows_share(x64):
+    params, X, y, weights = random_problem(0, 4)
+    row = np.flatnonzero(weights == 0)[:1]
+    slopes = jax.grad(lambda weights: basis.cost(params, X, y, sample_weight=weights))(weights)
+    assert_allclose(slopes[row], oracles.cost(params, X[row], y[row]))
+    alone = np.eye(len(y))[row[0]]
+    _, moved = jax.jvp(lambda w: basis.gradient(params, X, y, sample_weight=w), [weights], [alone])
+    assert_close(moved, autodiff(params, X, y, 0.0, alone), 1e-10)
+
+
 def test_narrow_labels_may_name_some_of_many_classes():
     params, X, y, _ = random_problem(0, 300)
     y %= 256

@@ -7,9 +7,9 @@ from scipy import sparse
 from jaxclf._core import devices
 from jaxclf._core.devices import working_on
 from jaxclf._core.tiling import aligned_empty
-from jaxclf.basis._chunks import chunk_of
-from jaxclf.basis._prediction import Predictor
-from jaxclf.basis._scaling import Scaling, fold
+from jaxclf.basis._driver.chunks import chunk_of
+from jaxclf.basis._driver.predict import Predictor
+from jaxclf.basis._driver.scaling import Scaling, fold
 from tests.basis import oracles
 from tests.basis.problems import classifier, clusters, documents, quadrants, random_problem
 

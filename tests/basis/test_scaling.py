@@ -1,47 +1,147 @@
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
+from sklearn.metrics import balanced_accuracy_score
+from sklearn.preprocessing import StandardScaler
 
-from jaxclf.basis._data import weighted_rows
-from jaxclf.basis._scaling import measure
+from jaxclf import BasisClassifier
+from jaxclf.basis._driver import scaling
+from jaxclf.basis._driver.data import weighted_rows
 from tests.basis import oracles
 from tests.basis.problems import classifier, quadrants
 
+ROWS, COLUMNS, BATCH = 2000, 8, 100
+# Two fits of one model from different starts differ by nearly this much in balanced accuracy.
+MATERIAL = 0.03
 
-def scaling_of(X, weights=None):
-    weights = np.ones(X.shape[0]) if weights is None else weights
-    return measure(weighted_rows(X, np.zeros(X.shape[0], int), weights))
+# Each turns a standard normal column into one that people have.
+FLAWS = {
+    "none": lambda x, rng: x,
+    "missing codes": lambda x, rng: np.where(rng.random(len(x)) < 0.05, -999, x),
+    "a few glitches": lambda x, rng: np.where(rng.random(len(x)) < 0.001, 1e7, x),
+    "heavy tail": lambda x, rng: np.exp(rng.choice([2, 5]) * x),
+    "two heavy tails": lambda x, rng: x / np.abs(rng.normal(size=len(x))),
+    "offset": lambda x, rng: 1.7e9 + x,
+    "nearly constant": lambda x, rng: 1 + 1e-9 * x,
+    "mostly zero": lambda x, rng: np.where(x > 2, x, 0),
+    "clock": lambda x, rng: 1.7e9 + 60 * np.arange(len(x)) + x,
+    "widening": lambda x, rng: x * np.minimum(np.geomspace(1e-3, 1e3, len(x)), 1),
+}
 
 
-def test_ordinary_columns_get_their_weighted_mean_and_deviation():
+@st.composite
+def tables(draw):
+    """Rows to train on and later rows to score, whose first two columns decide the label."""
+    rng = np.random.default_rng(draw(st.integers(0, 2**32)))
+    X = rng.normal(size=(2 * ROWS, COLUMNS))
+    signal = draw(st.sampled_from(["rare", "line", "quadrants"]))
+    y = X[:, 0] * X[:, 1] > 0 if signal == "quadrants" else X[:, 0] + X[:, 1] > 0
+    flaws = st.sampled_from(list(FLAWS.values()))
+    deciding, others = draw(flaws), draw(st.lists(flaws, min_size=1, max_size=2))
+    for column in range(COLUMNS):
+        X[:, column] = (others[column % len(others)] if column else deciding)(X[:, column], rng)
+    if signal == "rare":
+        y = np.arange(len(X)) % draw(st.sampled_from([250, 50])) == 7
+        level, jitter = draw(st.sampled_from([(0, 0), (1, 1e-16), (1, 1e-9)]))
+        X[:, 0] = level + jitter * rng.normal(size=len(X)) + y * rng.uniform(0.5, 1, len(X))
+    return X[:ROWS], y[:ROWS], X[ROWS:], y[ROWS:]
+
+
+def widened(X):
+    return sparse.hstack([sparse.csr_array(X), sparse.csr_array((len(X), 5000))], format="csr")
+
+
+def assert_no_worse(model, plain, scaler, queries, truth):
+    ours = balanced_accuracy_score(truth, model.predict(queries))
+    theirs = balanced_accuracy_score(truth, plain.predict(scaler.transform(queries)))
+    assert ours > theirs - MATERIAL
+
+
+# The plain model may well fail on these tables.
+unruly = pytest.mark.filterwarnings("ignore:Training diverged.*Set standardize")
+
+
+@unruly
+@pytest.mark.parametrize("is_sparse", [False, True])
+@given(table=tables())
+def test_a_fit_is_no_worse_than_behind_a_standard_scaler(is_sparse, table):
+    X, y, queries, truth = table
+    if is_sparse:
+        X, queries = widened(X), widened(queries)
+    scaler, options = StandardScaler(with_mean=not is_sparse), {"max_iter": 30, "tol": 0}
+    plain = classifier(standardize=False, **options).fit(scaler.fit_transform(X), y)
+    assert_no_worse(classifier(**options).fit(X, y), plain, scaler, queries, truth)
+
+
+@unruly
+@pytest.mark.parametrize("is_sparse", [False, True])
+@settings(max_examples=8)
+@given(table=tables(), sorted_by=st.sampled_from([None, 0, 2]))
+def test_a_stream_is_no_worse_than_behind_a_running_scaler(is_sparse, table, sorted_by):
+    X, y, queries, truth = table
+    order = np.arange(ROWS) if sorted_by is None else np.argsort(X[:, sorted_by], kind="stable")
+    if is_sparse:
+        X, queries = widened(X), widened(queries)
+    model, plain = classifier(), classifier(standardize=False)
+    scaler = StandardScaler(with_mean=not is_sparse)
+    for rows in 3 * np.split(order, ROWS // BATCH):
+        model.partial_fit(X[rows], y[rows], classes=[False, True])
+        scaled = scaler.partial_fit(X[rows]).transform(X[rows])
+        plain.partial_fit(scaled, y[rows], classes=[False, True])
+    assert_no_worse(model, plain, scaler, queries, truth)
+
+
+@pytest.mark.parametrize("flaw", ["missing codes", "heavy tail"])
+def test_outliers_in_irrelevant_columns_do_no_harm(flaw):
     rng = np.random.default_rng(0)
-    X, weights = rng.normal(3, [1, 50], (500, 2)), rng.exponential(size=500)
+    X = rng.normal(size=(2 * ROWS, COLUMNS))
+    X[:, 2:] = np.transpose([FLAWS[flaw](column, rng) for column in X.T[2:]])
+    y = X[:, 0] + X[:, 1] > 0
+    assert classifier().fit(X[::2], y[::2]).score(X[1::2], y[1::2]) > 0.98
+
+
+def test_a_column_that_is_constant_but_for_rounding_and_a_rare_signal_is_heard():
+    rng = np.random.default_rng(0)
+    X, y = rng.normal(size=(ROWS, COLUMNS)), rng.random(ROWS) < 0.02
+    X[:, 0] = np.where(y, rng.uniform(0.2, 0.8, ROWS), rng.dirichlet(np.ones(6), ROWS).sum(axis=1))
+    assert_array_equal(classifier().fit(X, y).predict(X), y)
+
+
+def test_a_rare_indicator_is_heard_in_a_long_table():
+    X = np.random.default_rng(0).normal(size=(20_000, COLUMNS))
+    X[:, 0] = y = np.arange(len(X)) % 2000 == 7
+    assert_array_equal(BasisClassifier(random_state=0).fit(X, y).predict(X), y)
+
+
+def test_a_stream_with_a_clock_keeps_learning():
+    X = np.random.default_rng(0).normal(size=(10_000, COLUMNS))
+    X[:, 0], y = 1.7e9 + 60 * np.arange(len(X)), X[:, 1] + X[:, 2] > 0
+    model = classifier()
+    for rows in np.split(np.arange(9000), 90):
+        model.partial_fit(X[rows], y[rows], classes=[False, True])
+    assert model.score(X[9000:], y[9000:]) > 0.97
+
+
+@pytest.mark.parametrize("convert", [np.asarray, sparse.csr_array, widened])
+@pytest.mark.parametrize("unit", [1, 1e-200, 1e200])
+def test_moments_are_weighted_and_the_same_in_parts(convert, unit):
+    rng = np.random.default_rng(0)
+    X = rng.normal([3, 1e9, 0, 0], [50, 1, 1, 0], (500, 4)) + np.array([0, 0, 0, 0.3])
+    X[20:, 2] = 0
+    weights = rng.exponential(size=500)
     mean = np.average(X, axis=0, weights=weights)
-    centre, factor = scaling_of(X, weights)
-    assert_allclose(centre, mean)
-    assert_allclose(factor**-2, np.average((X - mean) ** 2, axis=0, weights=weights))
-
-
-def test_rare_and_constant_columns_do_not_blow_up():
-    X = np.full((10_000, 4), 0.3)
-    X[-1, 0] = 1e5  # beyond the sample
-    X[[7, -2], 1] = 0.31, 900
-    X[::2, 2] = 0.1 + 0.2
-    centre, factor = scaling_of(X)
-    largest = np.abs((X - centre) * factor).max(axis=0)
-    assert ((largest[:2] > 1) & (largest[:2] < 3)).all()
-    assert_array_equal(factor[2:], 0)
-
-
-@pytest.mark.parametrize("constant", [0, 0.3])
-def test_rare_sparse_columns_are_scaled_like_dense_ones(constant):
-    rng = np.random.default_rng(0)
-    X = rng.normal(3, 1, (5000, 40)) * (rng.random((5000, 40)) < 0.002)
-    X[:, 0] = constant
-    X[:, 1] += constant
-    weights = rng.exponential(size=5000) * (rng.random(5000) < 0.9)
-    assert_allclose(scaling_of(sparse.csr_array(X), weights), scaling_of(X, weights), rtol=1e-9)
+    deviation = np.sqrt(np.average((X - mean) ** 2, axis=0, weights=weights))
+    data = weighted_rows(convert(unit * X), np.zeros(500, int), weights)
+    data = data._replace(stays_sparse=convert is widened)
+    first, rest = (data._replace(rows=rows) for rows in np.split(data.rows, [300]))
+    streamed = scaling.running(scaling.standard(first, is_stream=True), rest, 500, weights.sum())
+    for centre, factor in (scaling.standard(data).scaling, streamed.scaling):
+        assert_allclose(centre[:2] / unit, mean[:2], atol=1e-3, rtol=0)
+        assert_allclose(1 / factor[:3] / unit, deviation[:3], rtol=1e-5)
+        assert not factor[3:].any()
 
 
 @pytest.mark.parametrize(
@@ -57,32 +157,39 @@ def test_units_and_offsets_do_not_matter(scale, offset):
 
 
 @pytest.mark.parametrize(("every", "value"), [(240, 1e6), (20, -999)])
-def test_outliers_do_not_flatten_their_column(every, value):
+def test_outliers_do_not_flatten_a_column_that_matters(every, value):
     X, y = quadrants()
     X[::every, 0] = value
-    assert_allclose(1 / scaling_of(X).factor[0], np.std(X[X[:, 0] != value, 0]), rtol=0.05)
-    assert classifier().fit(X, y).score(*quadrants(seed=1)) > 0.93
+    model = classifier().fit(X, y)
+    assert model.score(*quadrants(seed=1)) > 0.93
+    assert model.partial_fit(X, y).score(*quadrants(seed=1)) > 0.9
+    assert model.set_params(warm_start=True).fit(X, y).score(*quadrants(seed=1)) > 0.93
 
 
-def test_a_stream_outgrows_the_scale_of_its_first_rows():
+def test_a_stream_outgrows_the_scale_of_its_first_rows_and_survives_a_glitch():
     X, y = quadrants()
-    model = classifier().partial_fit([[0, 0], [1e-6, 1e-6]], [0, 1], classes=[0, 1])
-    parts = np.array_split(np.arange(len(y)), 4)
-    for part in parts * 75:
+    model = classifier().partial_fit(1e-6 * X, y, classes=[0, 1])
+    for part in np.array_split(np.arange(len(y)), 4) * 75:
         model.partial_fit(X[part], y[part])
     assert model.score(*quadrants(seed=1)) > 0.9
-    before = model.decision_function(X)
-    model.set_params(learning_rate=1e-30).partial_fit(1e3 * X[parts[0]], y[parts[0]])
-    assert_allclose(model.decision_function(X), before, atol=1e-4)
+    X[0, 0] = 1e9
+    assert model.partial_fit(X[:60], y[:60]).score(*quadrants(seed=1)) > 0.9
 
 
-def test_values_that_float32_cannot_hold_are_named():
+@pytest.mark.parametrize("unit", [1e-6, 1e6])
+def test_a_warm_start_outgrows_the_scale_of_its_first_rows(unit):
     X, y = quadrants()
-    far = X.copy()
-    far[0] = 1e60
+    model = classifier(warm_start=True).fit(unit * X, 1 - y)
+    assert model.fit(X, y).score(*quadrants(seed=1)) > 0.93
+
+
+def test_values_that_float32_cannot_hold_are_scaled_or_named():
+    X, y = quadrants()
+    far = np.c_[X, X[::-1, 0]]
+    far[0, 2] = 1e60
+    assert classifier().fit(far, y).score(far, y) > 0.93
     for call in (
-        lambda: classifier().fit(far, y),
-        lambda: classifier().fit(X, y, X_val=far, y_val=y),
+        lambda: classifier().fit(X, y, X_val=1e60 * X, y_val=y),
         lambda: classifier(standardize=False).fit(1e50 * X, y),
     ):
         with pytest.raises(ValueError, match="too large for float32"):

@@ -2,7 +2,9 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,25 +12,54 @@ import numpy as np
 from jax import Array
 from scipy import sparse
 
+from jaxclf._core import devices
 from jaxclf._core.memory import require_memory
 from jaxclf._core.threads import thread_map
 from jaxclf._core.tiling import dense, is_thin, pad_rows, power_of_two
 from jaxclf._core.types import Rows
-from jaxclf._tuning import basis as tuning
-from jaxclf.basis import _answers
-from jaxclf.basis._batches import rows_within
-from jaxclf.basis._chunks import chunk_of, sparse_chunk_of
+from jaxclf.basis._batches import SMALLEST_TILE, rows_within
+from jaxclf.basis._driver import answers as _answers
+from jaxclf.basis._driver.chunks import SMALLEST_COLUMN_TILE, chunk_of, sparse_chunk_of
+from jaxclf.basis._driver.columns import CELLS_PER_VALUE, selected
+from jaxclf.basis._driver.scaling import Scaling, unfold
 from jaxclf.basis._params import Params
-from jaxclf.basis._scaling import Scaling, unfold
+
+
+class Sizes(NamedTuple):
+    float64_work: int
+    """Up to this many multiply-adds, predicting in float64 at once beats checking float32."""
+    chunk_values: int
+    """Features plus hidden values in one chunk of queries: enough to outweigh the call."""
+    chunk_rows: int
+    """The most queries in a chunk, so that narrow rows too are shared among threads."""
+    tile_values: int
+    """The values in one tile of a chunk. A CPU's thread keeps it in its own core's cache."""
+    tile_rows: int
+    """The most queries in a tile. XLA splits taller ones among cores that are already busy."""
+    sparse_chunk_values: int
+    """Stored plus hidden values in one chunk of sparse queries, which is not cut into tiles."""
+    sparse_unit_cost: float
+    """Dense cells that are answered while SciPy multiplies one stored value for one unit."""
+    threads: int
+    """Beyond these, memory and Python's lock set the pace. Two keep a GPU fed."""
+
+
+CPU = Sizes(2**22, 2**21, 2**15, 2**17, 2**9, 2**19, 0.05, 8)
+GPU = Sizes(2**26, 2**28, 2**17, 2**28, 2**17, 2**28, math.inf, 2)
+# Queries need no ∂V, so wide ones gain more from the cache than they lose in the product.
+SMALLEST_QUERY_TILE = 32
+# Centring adds no accuracy to columns whose centres are within so many deviations of 0.
+HARMLESS_OFFSET = 4
 
 
 class Predictor:
     """Answers queries for one model. Each form of the model is prepared when first needed."""
 
-    def __init__(self, params: Params, scaling: Scaling):
+    def __init__(self, params: Params, scaling: Scaling, columns: np.ndarray | None = None):
+        self._columns = columns
         self._params = params
         self._scaling = scaling
-        self._sizes = tuning.sizes()
+        self._sizes = CPU if devices.on_cpu() else GPU
         self._centre = jax.device_put(scaling.centre)
         self._suits_single = _answers.suits_single(params, scaling)
 
@@ -37,13 +68,16 @@ class Predictor:
 
         NaN and infinity are refused here, where finding them takes no extra pass over ``X``.
         """
+        if self._columns is not None:
+            _require_finite(X)
+            X = selected(X, self._columns)
         dtype = np.dtype(np.float32 if X.dtype == np.float32 else np.float64)
         if kind == "winners":
             dtype = np.dtype(np.intp)
         elif kind == "features":
             size = dtype.itemsize * X.shape[0] * len(self._params.c)
             require_memory(size, "The features", "Transform fewer rows at once, or lower n_hidden.")
-        values = X.nnz if is_thin(X, tuning.CELLS_PER_VALUE) else X.shape[0] * X.shape[1]
+        values = X.nnz if is_thin(X, CELLS_PER_VALUE) else X.shape[0] * X.shape[1]
         work = values * len(self._params.c) + X.shape[0] * self._params.w.size
         if work <= self._sizes.float64_work or not self._suits_single:
             return self._precisely(kind, X, dtype)
@@ -63,8 +97,8 @@ class Predictor:
         return answers
 
     def _dense_single(self, kind: str, X: Rows, first: int, height: int) -> tuple[Array, Array]:
-        tile = rows_within(self._sizes.query_tile_values, self._params)
-        tile = min(max(tile, tuning.SMALLEST_QUERY_TILE), self._sizes.query_tile_rows)
+        tile = rows_within(self._sizes.tile_values, self._params)
+        tile = min(max(tile, SMALLEST_QUERY_TILE), self._sizes.tile_rows)
         return _answers.in_single(kind, *self._for_dense, chunk_of(X, first, height, tile))
 
     def _sparse_single(self, kind: str, X: Rows, first: int, height: int) -> tuple[Array, Array]:
@@ -74,7 +108,7 @@ class Predictor:
         projected = chunk @ directions
         np.abs(chunk.data, out=chunk.data)
         # SciPy adds a row's terms one after another, so its rounding grows with their number.
-        growth = 1 + np.sqrt(np.diff(chunk.indptr), dtype=np.float32) / tuning.ROUNDING_ALLOWANCE
+        growth = 1 + np.sqrt(np.diff(chunk.indptr), dtype=np.float32) / _answers.ROUNDING_ALLOWANCE
         return _answers.from_single(kind, single, projected, growth * (chunk @ error_per_value))
 
     def _precisely(self, kind: str, X: Rows, dtype: np.dtype) -> np.ndarray:
@@ -89,7 +123,7 @@ class Predictor:
             chunk = sparse_chunk_of(X, first, height, np.float64)
             return _answers.from_double(kind, rest, chunk @ directions)
 
-        stays_sparse = is_thin(X, tuning.CELLS_PER_VALUE)
+        stays_sparse = is_thin(X, CELLS_PER_VALUE)
         return self._in_chunks(on_sparse if stays_sparse else on_dense, X, dtype, stays_sparse)
 
     def _in_chunks(
@@ -99,18 +133,19 @@ class Predictor:
         n_rows, params = X.shape[0], self._params
         if stays_sparse:  # only its stored features take room
             params = dataclasses.replace(params, V=params.V[:, : X.nnz // n_rows])
-            full = rows_within(self._sizes.sparse_query_values, params)
+            full = rows_within(self._sizes.sparse_chunk_values, params)
         else:
-            full = rows_within(self._sizes.query_values, params)
-        full = min(max(full, tuning.SMALLEST_COLUMN_TILE), self._sizes.query_rows)
+            full = rows_within(self._sizes.chunk_values, params)
+        full = min(max(full, SMALLEST_COLUMN_TILE), self._sizes.chunk_rows)
 
         def run(first: int) -> np.ndarray:
             count = min(full, n_rows - first)
-            height = power_of_two(max(count, tuning.SMALLEST_TILE))
+            height = power_of_two(max(count, SMALLEST_TILE))
             return np.asarray(function(first, height))[:count]
 
         firsts = range(0, n_rows, full)
-        with thread_map(run, firsts, tuning.query_threads(len(firsts))) as parts:
+        threads = min(len(firsts), self._sizes.threads, devices.cores())
+        with thread_map(run, firsts, threads if threads > 1 else 0) as parts:
             for first, part in zip(firsts, parts, strict=True):
                 if first == 0:
                     answers = np.empty((n_rows, *part.shape[1:]), dtype)
@@ -121,9 +156,9 @@ class Predictor:
     def _cells_per_value(self) -> float:
         """Queries with more stay sparse in float32. With few units, that pays at any density."""
         centre, factor = self._scaling
-        if np.abs(centre * factor).max() > tuning.HARMLESS_OFFSET:
-            return tuning.CELLS_PER_VALUE
-        return min(self._sizes.sparse_unit_cost * len(self._params.c), tuning.CELLS_PER_VALUE)
+        if np.abs(centre * factor).max() > HARMLESS_OFFSET:
+            return CELLS_PER_VALUE
+        return min(self._sizes.sparse_unit_cost * len(self._params.c), CELLS_PER_VALUE)
 
     @functools.cached_property
     def _for_dense(self) -> tuple[_answers.Single, Array]:

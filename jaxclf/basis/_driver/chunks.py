@@ -16,7 +16,9 @@ from scipy import sparse
 from jaxclf._core.pytrees import pytree, static
 from jaxclf._core.tiling import ALIGNMENT, aligned_empty, pad_rows
 from jaxclf._core.types import Numeric, Rows
-from jaxclf._tuning import basis as tuning
+
+# Queries that are stored by column are copied in runs of a tile's height, and short runs are slow.
+SMALLEST_COLUMN_TILE = 256
 
 
 @pytree
@@ -40,7 +42,7 @@ def chunk_of(X: Rows, first: int, height: int, tile: int) -> Chunk:
     width, itemsize = X.shape[1], X.dtype.itemsize
     is_numpy = isinstance(X, np.ndarray)
     by_column = is_numpy and abs(X.strides[0]) < abs(X.strides[1])
-    tile = min(max(tile, tuning.SMALLEST_COLUMN_TILE if by_column else 0), height)
+    tile = min(max(tile, SMALLEST_COLUMN_TILE if by_column else 0), height)
     shape = height // tile, tile, width
     if isinstance(X, jax.Array):
         return Chunk(pad_rows(X[first : first + height], height).ravel(), np.int64(0), shape)

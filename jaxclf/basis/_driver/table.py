@@ -14,10 +14,9 @@ import numpy as np
 from jax import Array
 
 from jaxclf._core.tiling import bucket
-from jaxclf._tuning import basis as tuning
-from jaxclf.basis._batches import Batches, cost_and_gradient, deal
-from jaxclf.basis._data import Data
+from jaxclf.basis._batches import SMALLEST_TILE, Batches, cost_and_gradient, deal
 from jaxclf.basis._descent import SOLVERS, State, primed, searches_lines
+from jaxclf.basis._driver.data import Data
 from jaxclf.basis._params import Params
 
 
@@ -28,18 +27,17 @@ class Table(abc.ABC):
     """The rows, if they are on the device."""
 
     def __init__(self, data: Data, batch_size: int, n_classes: int, dtype: Any, n_shards: int = 1):
-        padded = bucket(len(data.rows), tuning.SMALLEST_TILE)
+        padded = bucket(len(data.rows), SMALLEST_TILE)
         size = min(batch_size, padded)
         self.n_batches = -(-len(data.rows) // size)
         self.dtype = np.dtype(dtype)
         self.batch_size = size
-        self.total_weight = data.total_weight
         dealt = deal(data.rows, self.n_batches, size, n_shards, fill=-1)
         spare_batches = -(-padded // size) - self.n_batches
         self._rows = np.pad(dealt, [(0, 0), (0, spare_batches), (0, 0)], constant_values=-1)
         codes = data.codes[self._rows].astype(np.int32)
         self._y = 2 * codes - 1 if n_classes == 2 else codes
-        shares = data.weights[self._rows] / self.total_weight * self.n_batches
+        shares = data.weights[self._rows] / data.total_weight * self.n_batches
         self._weights = np.where(self._rows < 0, 0, shares).astype(dtype)
 
     def step_work(self, params: Params) -> int:
@@ -50,10 +48,6 @@ class Table(abc.ABC):
         # Only a line search reads the rows, so other solvers compile once for all their sizes.
         batches = self._batches if solver == "lbfgs" else None
         return _start(solver, params, batches, self.dtype.type(l2))
-
-    def swap_layout(self, state: State) -> State:
-        """``state`` in the layout that `advance` takes and gives, or back in the usual one."""
-        return state
 
     @abc.abstractmethod
     def advance(

@@ -1,12 +1,24 @@
 """Labelled rows as the driver receives them, on the host."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
 
 import numpy as np
+from scipy import sparse
 
-from jaxclf._core.tiling import is_thin
+from jaxclf._core import devices
+from jaxclf._core.threads import thread_map
 from jaxclf._core.types import Rows
-from jaxclf._tuning import basis as tuning
+
+T = TypeVar("T")
+
+# Values that the host works on at once, to stay in cache.
+TILE_VALUES = 2**17
+# The same for sparse rows, since SciPy holds Python's lock for a while each time it picks some.
+SPARSE_TILE_VALUES = 2**19
+# Memory bounds the work on tiles, so few threads help; each needs some tiles to repay its start.
+MOST_THREADS = 4
+TILES_PER_THREAD = 3
 
 
 class Data(NamedTuple):
@@ -16,6 +28,7 @@ class Data(NamedTuple):
     codes: np.ndarray
     weights: np.ndarray
     rows: np.ndarray
+    stays_sparse: bool = False
 
     @property
     def total_weight(self) -> float:
@@ -47,9 +60,14 @@ def hold_out(data: Data, fraction: float, rng: np.random.Generator) -> tuple[Dat
     return data._replace(rows=np.setdiff1d(rows, held)), data._replace(rows=held)
 
 
-def stays_sparse(X: Rows) -> bool:
-    """Whether ``X`` is too wide and empty to be made dense."""
-    return X.shape[1] > tuning.WIDEST_DENSIFIED and is_thin(X, tuning.CELLS_PER_VALUE)
+def map_row_tiles(function: Callable[[slice], T], X: Rows, n_rows: int) -> list[T]:
+    """``function`` of each slice of ``n_rows`` rows like those of ``X``, on threads."""
+    height = max((SPARSE_TILE_VALUES if sparse.issparse(X) else TILE_VALUES) // X.shape[1], 1)
+    parts = [slice(first, first + height) for first in range(0, n_rows, height)]
+    threads = min(len(parts) // TILES_PER_THREAD, MOST_THREADS)
+    threads = threads and min(threads, devices.cores())
+    with thread_map(function, parts, threads if threads > 1 else 0) as results:
+        return list(results)
 
 
 def working_dtype(X: Rows) -> np.dtype:

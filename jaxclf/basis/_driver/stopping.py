@@ -3,8 +3,8 @@
 import jax
 import numpy as np
 
+from jaxclf.basis._driver.table import Table
 from jaxclf.basis._params import Params
-from jaxclf.basis._table import Table
 
 
 def has_settled(costs: list[np.ndarray], tol: float, patience: int) -> bool:

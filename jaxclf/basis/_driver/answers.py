@@ -12,12 +12,11 @@ from jax import Array, lax
 
 from jaxclf._core.products import matmul, row_products
 from jaxclf._core.types import Numeric
-from jaxclf._tuning import basis as tuning
 from jaxclf.basis import _network as network
 from jaxclf.basis._activations import unit
-from jaxclf.basis._chunks import Chunk, map_chunk
+from jaxclf.basis._driver.chunks import Chunk, map_chunk
+from jaxclf.basis._driver.scaling import Scaling, unfold, weighted_sums
 from jaxclf.basis._params import Params
-from jaxclf.basis._scaling import Scaling, unfold, weighted_sums
 
 # From the hidden values and the scores to each kind of answer.
 _KINDS: dict[str, Callable[[Array, Array], Array]] = {
@@ -27,7 +26,11 @@ _KINDS: dict[str, Callable[[Array, Array], Array]] = {
     "probabilities": lambda T, F: network.probabilities(F),
     "log_probabilities": lambda T, F: network.log_probabilities(F),
 }
-_ROUNDING = tuning.ROUNDING_ALLOWANCE * np.finfo(np.float32).eps
+# float32 scores are trusted to this many roundings of the sum of their terms' magnitudes.
+ROUNDING_ALLOWANCE = 8
+# Scores that may be further off than this are recomputed in float64, even if the label is clear.
+LARGEST_SCORE_ERROR = 0.05
+_ROUNDING = ROUNDING_ALLOWANCE * np.finfo(np.float32).eps
 
 
 class Single(NamedTuple):
@@ -120,7 +123,7 @@ def _in_doubt(F: Array, error: Array) -> Array:
         is_clear = jnp.abs(F[0]) > error
     else:
         is_clear = jnp.sum(F.max(axis=0) - F <= 2 * error, axis=0, dtype=jnp.int32) == 1
-    return ~(is_clear & (error <= tuning.LARGEST_SCORE_ERROR))
+    return ~(is_clear & (error <= LARGEST_SCORE_ERROR))
 
 
 def _fixed_error(params: Params) -> float:

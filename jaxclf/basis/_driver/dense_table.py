@@ -8,19 +8,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.sharding import Mesh
-from scipy import sparse
 
 from jaxclf._core.sharding import place_rows
-from jaxclf._core.threads import thread_map
 from jaxclf._core.tiling import aligned_empty, dense, pad_rows
-from jaxclf._tuning import basis as tuning
 from jaxclf.basis import _network as network
 from jaxclf.basis._batches import Batches, cost_and_gradient, total_loss
-from jaxclf.basis._data import Data, working_dtype
 from jaxclf.basis._descent import SOLVERS, State, searches_lines, step
+from jaxclf.basis._driver.data import Data, map_row_tiles, working_dtype
+from jaxclf.basis._driver.scaling import Scaling, refusing_overflow
+from jaxclf.basis._driver.table import Table, for_each_start
 from jaxclf.basis._params import Params
-from jaxclf.basis._scaling import Scaling, refusing_overflow
-from jaxclf.basis._table import Table, for_each_start
+
+# The length of the schedule that one compiled call receives.
+MOST_STEPS_A_CALL = 256
 
 
 class DenseTable(Table):
@@ -45,8 +45,8 @@ class DenseTable(Table):
         self, solver: str, state: State, order: np.ndarray, step_sizes: np.ndarray, l2: float
     ) -> tuple[State, np.ndarray]:
         count = len(order)
-        order = pad_rows(order.astype(np.int32), tuning.MOST_STEPS_A_CALL)
-        step_sizes = pad_rows(step_sizes.astype(self.dtype), tuning.MOST_STEPS_A_CALL)
+        order = pad_rows(order.astype(np.int32), MOST_STEPS_A_CALL)
+        step_sizes = pad_rows(step_sizes.astype(self.dtype), MOST_STEPS_A_CALL)
         state, costs = _advance(
             solver, state, self._batches, order, step_sizes, np.int32(count), self.dtype.type(l2)
         )
@@ -60,23 +60,20 @@ class DenseTable(Table):
 def _copy_scaled(data: Data, scaling: Scaling, rows: np.ndarray, target: np.ndarray) -> None:
     """Write the scaled ``rows`` into ``target``, and zeros for -1."""
     dtype = np.promote_types(working_dtype(data.X), target.dtype)
-    if scaling.factor.max() > np.finfo(dtype).max:  # float32 columns of subnormal numbers
-        dtype = np.dtype(np.float64)
-    centre, factor = (part.astype(dtype) for part in scaling)
-    values = tuning.SPARSE_HOST_TILE_VALUES if sparse.issparse(data.X) else tuning.HOST_TILE_VALUES
-    height = max(values // target.shape[1], 1)
+    with np.errstate(over="ignore"):
+        centre, factor = (part.astype(dtype) for part in scaling)
+    if (centre != scaling.centre).any() or np.isinf(factor).any():
+        dtype, (centre, factor) = np.dtype(np.float64), scaling
 
-    def copy_tile(first: int) -> None:
-        chosen, out = rows[first : first + height], target[first : first + height]
+    def copy_tile(part: slice) -> None:
+        chosen, out = rows[part], target[part]
         tile = dense(data.X[np.where(chosen < 0, data.rows[0], chosen)]).astype(dtype, copy=False)
         with refusing_overflow():
             tile -= centre
             np.multiply(tile, factor, out=out, casting="same_kind")
         out[chosen < 0] = 0
 
-    firsts = range(0, len(rows), height)
-    with thread_map(copy_tile, firsts, tuning.host_threads(len(firsts))) as copied:
-        list(copied)
+    map_row_tiles(copy_tile, data.X, len(rows))
 
 
 @functools.partial(jax.jit, static_argnames="solver")

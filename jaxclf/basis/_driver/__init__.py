@@ -1,0 +1,1 @@
+"""The host side of `BasisClassifier`: its defaults, scaling, training and prediction."""
