@@ -73,3 +73,17 @@ def data_folder():
     if not os.environ.get("JAXCLF_DATA"):
         pytest.skip("needs the public data sets: set JAXCLF_DATA to their folder")
     return Path(os.environ["JAXCLF_DATA"])
+
+
+@pytest.fixture
+def compiled():
+    """The names of the programs that are compiled during the test."""
+    names = []
+
+    def listen(event, duration, **details):
+        if event == "/jax/core/compile/backend_compile_duration":
+            names.append(details.get("fun_name"))
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    yield names
+    jax.monitoring.unregister_event_duration_listener(listen)

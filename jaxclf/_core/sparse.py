@@ -1,4 +1,7 @@
-"""Dense results from pairs of sparse rows, on the host and in float64."""
+"""Dense results from pairs of sparse rows, on the host and in float64.
+
+Their cost follows the stored values and the columns in use, never the declared width.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -16,36 +19,52 @@ def products_with(X: Any) -> Callable[[Any], np.ndarray]:
     A few common columns hold most of the work, and a dense column is added many times faster than
     a sparse one. Each pair is summed in the same order whatever the batch, so equal rows tie.
     """
-    columns = X.T.tocsr()
-    counts = np.diff(columns.indptr)
-    is_common = counts > COMMON_COLUMN_SHARE * X.shape[0]
+    compact = _compactor(X)
+    columns = compact(X).T.tocsr()
+    is_common = np.diff(columns.indptr) > COMMON_COLUMN_SHARE * X.shape[0]
     common = columns[is_common].toarray()
     place = (np.cumsum(is_common) - 1).astype(columns.indices.dtype)
 
     def products(queries: Any) -> np.ndarray:
+        queries = compact(queries)
         in_common = is_common[queries.indices]
-        before = np.concatenate([[0], np.cumsum(in_common)])[queries.indptr]
-        head = sparse.csr_array(
-            (queries.data[in_common], place[queries.indices[in_common]], before),
-            shape=(queries.shape[0], len(common)),
-        )
-        tail = sparse.csr_array(
-            (queries.data[~in_common], queries.indices[~in_common], queries.indptr - before),
-            shape=queries.shape,
-        )
-        matrix = sum_shared(np.multiply, tail, columns)
-        if head.nnz:
-            matrix += head @ common
+        tail = _entries(queries, ~in_common, queries.indices, queries.shape[1])
+        matrix = _sum_shared(np.multiply, tail, columns)
+        if in_common.any():
+            matrix += _entries(queries, in_common, place[queries.indices], len(common)) @ common
         return matrix
 
     return products
 
 
-def sum_shared(term: Callable[[Any, Any], Any], queries: Any, columns: Any) -> np.ndarray:
-    """(queries, rows) sums of ``term(x, q)`` over the columns that both store.
+def sums_with(X: Any, term: Callable[[Any, Any], Any]) -> Callable[[Any], np.ndarray]:
+    """A function from CSR queries to the sums of ``term(x, q)`` over the columns both store."""
+    compact = _compactor(X)
+    columns = compact(X).T.tocsr()
+    return lambda queries: _sum_shared(term, compact(queries), columns)
 
-    ``columns`` is ``X.T`` as CSR.
-    """
+
+def _compactor(X: Any) -> Callable[[Any], Any]:
+    """A function that drops the columns which ``X`` does not use, if it declares very many."""
+    if X.shape[1] <= 4 * X.nnz + 1:
+        return lambda rows: rows
+    used = np.append(np.unique(X.indices), X.shape[1])
+
+    def compact(rows: Any) -> Any:
+        places = np.searchsorted(used, rows.indices)
+        return _entries(rows, used[places] == rows.indices, places, len(used))
+
+    return compact
+
+
+def _entries(rows: Any, is_kept: np.ndarray, columns: np.ndarray, width: int) -> Any:
+    """Some of the stored entries, moved to these ``columns``."""
+    starts = np.append(0, np.cumsum(is_kept))[rows.indptr].astype(rows.indptr.dtype)
+    kept = rows.data[is_kept], columns[is_kept].astype(rows.indices.dtype), starts
+    return sparse.csr_array(kept, shape=(rows.shape[0], width))
+
+
+def _sum_shared(term: Callable[[Any, Any], Any], queries: Any, columns: Any) -> np.ndarray:
     shared = columns[queries.indices]
     terms = term(shared.data, np.repeat(queries.data, np.diff(shared.indptr)))
     # `toarray` adds up repeated entries, in half the time of a product of sparse matrices.

@@ -1,16 +1,23 @@
 """Run pieces of a job side by side: NumPy and compiled programs both release Python's lock."""
 
 import contextlib
+import functools
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
+from threadpoolctl import ThreadpoolController
 
 from jaxclf._core.scope import usual_settings
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+
+_blas_lock = threading.Lock()
+_blas_limits: list[Any] = []
+_blas_libraries = functools.cache(lambda: ThreadpoolController().select(user_api="blas"))
 
 
 @contextlib.contextmanager
@@ -36,3 +43,22 @@ def thread_map(
         yield pool.map(in_callers_scope, items)
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
+
+
+@contextlib.contextmanager
+def one_blas_thread(wanted: bool = True) -> Iterator[None]:
+    """Keep BLAS from starting threads of its own, beside ours.
+
+    The limit holds for the whole process, so the last caller to leave undoes the first one's.
+    """
+    if not wanted:
+        yield
+        return
+    with _blas_lock:
+        _blas_limits.append(None if _blas_limits else _blas_libraries().limit(limits=1))
+    try:
+        yield
+    finally:
+        with _blas_lock:
+            if limit := _blas_limits.pop():
+                limit.restore_original_limits()

@@ -1,8 +1,9 @@
 """What the two k-NN estimators share: everything but the choice of k."""
 
+import itertools
 import math
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from numbers import Integral, Real
 from typing import Any
 
@@ -13,14 +14,13 @@ from sklearn.base import MultiOutputMixin
 from sklearn.utils.validation import check_is_fitted, check_non_negative, column_or_1d
 
 from jaxclf._core.memory import require_memory
-from jaxclf._core.tiling import dense
 from jaxclf._core.types import Rows
 from jaxclf.estimators._arrays import answers_in_kind, to_host
 from jaxclf.estimators._base import CLASS_WEIGHT_CONSTRAINT, Classifier, class_multipliers
 from jaxclf.estimators._compat import Interval, StrOptions
 from jaxclf.knn import Neighbors, _metrics, _vote
-from jaxclf.knn._driver import Searcher
-from jaxclf.knn._host_metrics import REQUIRED_OPTIONS, SCIPY_METRICS
+from jaxclf.knn._backend import take
+from jaxclf.knn._driver import REQUIRED_OPTIONS, SCIPY_METRICS, Searcher
 
 
 class NeighborsVote(MultiOutputMixin, Classifier):
@@ -66,8 +66,11 @@ class NeighborsVote(MultiOutputMixin, Classifier):
         require_memory(16 * n_queries * k, what, "Lower n_neighbors, or pass fewer queries.")
         distances = np.empty((n_queries, k if return_distance else 0))
         indices = np.empty((n_queries, k), np.intp)
-        for rows, found in self._searcher().blocks(queries, k):
-            distances[rows], indices[rows] = found.distances[:, : distances.shape[1]], found.indices
+
+        def keep(some: slice, found: Neighbors) -> None:
+            distances[some], indices[some] = found.distances[:, : distances.shape[1]], found.indices
+
+        self._searcher().map(keep, queries, k)
         return (distances, indices) if return_distance else indices
 
     def kneighbors_graph(
@@ -88,19 +91,37 @@ class NeighborsVote(MultiOutputMixin, Classifier):
     @answers_in_kind
     def predict(self, X: Any) -> Any:
         """The label that wins each query's vote; with ``X=None``, by leave-one-out."""
-        blocks = [
-            [_vote.winners(votes, codes, self.tie_break) for votes, codes in outputs]
-            for outputs in self._votes(X)
-        ]
-        columns = zip(self._class_lists(), zip(*blocks, strict=True), strict=True)
-        labels = [classes[np.concatenate(parts)] for classes, parts in columns]
-        return np.stack(labels, axis=1) if self.outputs_2d_ else labels[0]
+        queries, n_queries, k = self._check_request(X, None)
+        classes = self._class_lists()
+        shape, dtype = (n_queries, len(classes)), np.result_type(*{own.dtype for own in classes})
+        what = f"{shape[1]:,} labels for each of {n_queries:,} queries"
+        require_memory(math.prod(shape) * dtype.itemsize, what, "Pass fewer queries at once.")
+        labels = np.empty(shape, dtype)
+
+        def elect(some: slice, column: int, codes: np.ndarray, weights: np.ndarray) -> None:
+            numbers, among = self._ballots(column, codes)
+            votes = _count(numbers, weights, self._multipliers[column][among])
+            winners = _vote.winners(votes, numbers, self.tie_break)[:, None]
+            labels[some, column] = classes[column][take(among, winners)[:, 0]]
+
+        self._vote(elect, queries, k)
+        return labels if self.outputs_2d_ else labels[:, 0]
 
     @answers_in_kind
     def predict_proba(self, X: Any) -> Any:
         """Each class's share of the vote; a list of such arrays for several label columns."""
-        blocks = [[_vote.shares(votes) for votes, _ in outputs] for outputs in self._votes(X)]
-        shares = [np.concatenate(parts) for parts in zip(*blocks, strict=True)]
+        queries, n_queries, k = self._check_request(X, None)
+        sizes = list(map(len, self._multipliers))
+        what = f"{sum(sizes):,} probabilities for each of {n_queries:,} queries"
+        require_memory(8 * n_queries * sum(sizes), what, "Pass fewer queries, or use predict.")
+        shares = [np.zeros((n_queries, size)) for size in sizes]
+
+        def share(some: slice, column: int, codes: np.ndarray, weights: np.ndarray) -> None:
+            numbers, among = self._ballots(column, codes)
+            votes = _count(numbers, weights, self._multipliers[column][among])
+            np.put_along_axis(shares[column][some], codes, take(_vote.shares(votes), numbers), 1)
+
+        self._vote(share, queries, k)
         return shares if self.outputs_2d_ else shares[0]
 
     def __sklearn_tags__(self) -> Any:
@@ -115,12 +136,10 @@ class NeighborsVote(MultiOutputMixin, Classifier):
 
     def _remember(self, X: Any, y: Any) -> None:
         X, y = self._check_training(X, y, accept_sparse="csr", multi_output=True)
-        y = dense(y)
+        _vote.require_weights_suit(self.weights, self.metric)
         self.outputs_2d_ = y.ndim == 2 and y.shape[1] > 1
-        columns = y.T if self.outputs_2d_ else [column_or_1d(y, warn=True)]
-        classes, codes = zip(*(np.unique(c, return_inverse=True) for c in columns), strict=True)
-        self.classes_: Any = list(classes) if self.outputs_2d_ else classes[0]
-        self._codes = np.array(codes, np.int32)
+        classes, self._codes = _encode(y)
+        self.classes_: Any = classes if self.outputs_2d_ else classes[0]
         self._multipliers = self._weigh_classes()
 
         if self.metric == "precomputed":
@@ -133,15 +152,15 @@ class NeighborsVote(MultiOutputMixin, Classifier):
         self._fit_X = self._searcher().rows
 
     def _weigh_classes(self) -> list[np.ndarray]:
-        rules = self.class_weight
-        rules = rules if isinstance(rules, list) else [rules] * len(self._codes)
-        if len(rules) != len(self._codes):
-            raise ValueError(
-                f"class_weight needs one entry for each of {len(self._codes)} columns."
-            )
+        rules, n_columns = self.class_weight, self._codes.shape[0]
+        rules = rules if isinstance(rules, list) else [rules] * n_columns
+        if len(rules) != n_columns:
+            raise ValueError(f"class_weight needs one entry for each of {n_columns} columns.")
         return [
             class_multipliers(rule, classes, codes, np.ones(len(codes)))
-            for rule, classes, codes in zip(rules, self._class_lists(), self._codes, strict=True)
+            for rule, classes, codes in zip(
+                rules, self._class_lists(), self._columns(), strict=True
+            )
         ]
 
     def _resolve_metric(self) -> tuple[_metrics.MetricLike, dict[str, Any]]:
@@ -193,27 +212,60 @@ class NeighborsVote(MultiOutputMixin, Classifier):
         X = self._check_queries(X, accept_sparse="csr", ensure_non_negative=are_distances)
         return X, X.shape[0], int(k)
 
-    def _votes(self, X: Any) -> Iterator[list[tuple[np.ndarray, np.ndarray]]]:
-        """`_count` for successive runs of queries."""
-        queries, _, k = self._check_request(X, None)
-        # Equal votes add up to the same sums in any order, and sorting is a fair share of the time.
+    def _columns(self) -> Iterator[np.ndarray]:
+        """Each label column's codes for all the rows."""
+        if not sparse.issparse(self._codes):
+            yield from self._codes
+            return
+        starts, rows, stored = self._codes.indptr, self._codes.indices, self._codes.data
+        for classes, start, stop in zip(self.classes_, starts, starts[1:], strict=False):
+            codes = np.full(self._codes.shape[1], np.searchsorted(classes, 0), stored.dtype)
+            codes[rows[start:stop]] = stored[start:stop] - 1
+            yield codes
+
+    def _vote(self, count: Callable[..., None], queries: Rows | None, k: int) -> None:
+        """``count`` the neighbours' codes and weights, for each batch and label column."""
+        _vote.require_weights_suit(self.weights, self.effective_metric_)
+
+        def use(some: slice, found: Neighbors) -> None:
+            weights = _vote.neighbor_weights(found.distances, self.weights)
+            for column, codes in enumerate(self._columns()):
+                count(some, column, codes[found.indices], weights)
+
+        # Equal votes add up to the same sums in any order.
         ordered = self.weights not in (None, "uniform") or self.tie_break == "nearest"
-        for _, found in self._blocks(queries, k, ordered):
-            yield self._count(found)
+        self._searcher().map(use, queries, k, ordered)
 
-    def _blocks(self, queries: Any, k: int, ordered: bool) -> Iterator[tuple[slice, Neighbors]]:
-        n_votes = sum(len(classes) + k for classes in self._class_lists())
-        return self._searcher().blocks(queries, k, ordered=ordered, spare_values=n_votes)
+    def _ballots(self, column: int, codes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """`own_classes`, unless the classes are so few that each query can have them all."""
+        n_classes = len(self._multipliers[column])
+        if n_classes > 4 * codes.shape[1]:
+            return _vote.own_classes(codes)
+        return codes, np.tile(np.arange(n_classes), (len(codes), 1))
 
-    def _count(self, found: Neighbors) -> list[tuple[np.ndarray, np.ndarray]]:
-        """For each label column, the (queries, classes) votes and the neighbours' classes."""
-        weights = _vote.neighbor_weights(found.distances, self.weights)
-        outputs = []
-        for codes, multipliers in zip(
-            self._codes[:, found.indices], self._multipliers, strict=True
-        ):
-            votes = _vote.tally(codes, weights, len(multipliers)) * multipliers
-            if _vote.is_void(weights, votes):
-                raise ValueError(_vote.BAD_WEIGHTS)
-            outputs.append((votes, codes))
-        return outputs
+
+def _count(numbers: np.ndarray, weights: np.ndarray, multipliers: np.ndarray) -> np.ndarray:
+    votes = _vote.tally(numbers, weights, multipliers.shape[1]) * multipliers
+    if _vote.is_void(weights, votes):
+        raise ValueError(_vote.BAD_WEIGHTS)
+    return votes
+
+
+def _encode(y: Any) -> tuple[list[np.ndarray], Any]:
+    """Each column's classes, and the (columns, rows) codes.
+
+    For a sparse ``y`` those are sparse too: 1 more than the code, where the label is not 0.
+    """
+    if not sparse.issparse(y) or y.shape[1] == 1:
+        y = y.toarray() if sparse.issparse(y) else y
+        columns = y.T if y.ndim == 2 and y.shape[1] > 1 else [column_or_1d(y, warn=True)]
+        classes, codes = zip(*(np.unique(c, return_inverse=True) for c in columns), strict=True)
+        return list(classes), np.array(codes, np.int32)
+    by_column = sparse.csr_array(y.T, copy=True)
+    by_column.sum_duplicates()
+    found, stored = [], np.empty(by_column.nnz, np.int32)
+    for start, stop in itertools.pairwise(by_column.indptr):
+        labels = by_column.data[start:stop]
+        found.append(np.union1d(labels, np.zeros(int(len(labels) < y.shape[0]), y.dtype)))
+        stored[start:stop] = np.searchsorted(found[-1], labels) + 1
+    return found, sparse.csr_array((stored, by_column.indices, by_column.indptr), by_column.shape)

@@ -9,6 +9,7 @@ from jaxclf.estimators._base import fitting
 from jaxclf.estimators._compat import Interval
 from jaxclf.estimators._neighbors import NeighborsVote
 from jaxclf.knn import Neighbors, _metrics, _vote
+from jaxclf.knn._backend import take
 
 
 class KNeighborsClassifierCV(NeighborsVote):
@@ -65,13 +66,16 @@ class KNeighborsClassifierCV(NeighborsVote):
         if self.n_samples_fit_ < 2:
             raise ValueError("Leave-one-out needs at least 2 rows; got 1 sample.")
         largest = min(self.max_neighbors, self.n_samples_fit_ - 1)
-        by_column = zip(self._multipliers, self._codes, strict=True)
-        importance = np.prod([multipliers[codes] for multipliers, codes in by_column], axis=0)
+        importance = np.ones(self.n_samples_fit_)
+        for multipliers, codes in zip(self._multipliers, self._columns(), strict=True):
+            importance *= multipliers[codes]
         if not importance.any():
             raise ValueError("class_weight is zero for every row.")
-        earned = np.zeros(largest)
-        for rows, found in self._blocks(None, largest, ordered=True):
-            earned += (self._are_right(found, self._codes[:, rows]) * importance[rows]).sum(axis=1)
+
+        def earn(some: slice, found: Neighbors) -> np.ndarray:
+            return (self._are_right(some, found) * importance[some]).sum(axis=1)
+
+        earned = np.sum(self._searcher().map(earn, None, largest), axis=0)
         self.scores_ = earned / importance.sum()
         self.n_neighbors_ = int(self.scores_.argmax()) + 1
         self.best_score_ = float(self.scores_.max())
@@ -80,15 +84,17 @@ class KNeighborsClassifierCV(NeighborsVote):
     def _k(self) -> int:
         return self.n_neighbors_
 
-    def _are_right(self, found: Neighbors, truth: np.ndarray) -> np.ndarray:
+    def _are_right(self, some: slice, found: Neighbors) -> np.ndarray:
         """Whether the vote of the first k neighbours is right, as (k, queries)."""
         are_right = np.ones(found.indices.T.shape, bool)
-        for codes, own, multipliers in zip(self._codes, truth, self._multipliers, strict=True):
-            codes = codes[found.indices]
-            tallies = _vote.running_tallies(codes, found.distances, self.weights, len(multipliers))
+        for column, codes in enumerate(self._columns()):
+            numbers, among = self._ballots(column, codes[found.indices])
+            multipliers = self._multipliers[column][among]
+            tallies = _vote.running_tallies(numbers, found.distances, self.weights, among.shape[1])
             for k, sums in enumerate(tallies, start=1):
                 votes = sums * multipliers
-                is_right = _vote.winners(votes, codes[:, :k], self.tie_break) == own
+                winners = _vote.winners(votes, numbers[:, :k], self.tie_break)[:, None]
+                is_right = take(among, winners) == codes[some, None]
                 # A vote in which nobody counts elects no class.
-                are_right[k - 1] &= is_right & (votes[np.arange(len(own)), own] > 0)
+                are_right[k - 1] &= (is_right & (take(votes, winners) > 0))[:, 0]
         return are_right

@@ -1,22 +1,20 @@
 """The metrics, and their distances by direct differences: the definition of the right answer."""
 
-import functools
 import math
-import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
 import jax.numpy as jnp
-from jax import Array, lax
+import numpy as np
+from jax import lax
 
-from jaxclf._core.products import matmul
-from jaxclf._tuning.knn import UNROLLED_FEATURES
+from jaxclf.knn._backend import Array, may_hold, namespace
 
 MetricLike: TypeAlias = str | Callable[..., Any]
 
 POWERS = {"euclidean": 2, "sqeuclidean": 2, "manhattan": 1, "chebyshev": math.inf}
 ALIASES = {"l2": "euclidean", "l1": "manhattan", "cityblock": "manhattan", "infinity": "chebyshev"}
-_WITHOUT_POWER = ("cosine", "haversine", "precomputed")
+_WITHOUT_POWER = ("cosine", "haversine", "inner_product", "precomputed")
 NAMES = (*POWERS, *ALIASES, "minkowski", *_WITHOUT_POWER)
 
 NAN_DISTANCE = "The metric gave NaN for some pair of points."
@@ -51,84 +49,115 @@ def resolve(metric: MetricLike, p: Any = 2) -> Metric:
     return Metric(next((name for name in POWERS if POWERS[name] == p), metric), float(p))
 
 
-def distances(metric: Metric, a: Array, b: Array, dtype: Any, rescale: bool = True) -> Array:
-    """Distances in ``dtype`` between points along the last axis; the other axes broadcast.
-
-    Without ``rescale``, squares may overflow, or vanish unless the points are `clear_of_underflow`.
-    """
-    rescale &= dtype in (a.dtype, b.dtype)  # the squares of a narrower dtype can do neither
-    a, b = a.astype(dtype), b.astype(dtype)
+def distances(metric: Metric, a: Array, b: Array) -> Array:
+    """Distances, in the dtype of ``a``, between points along the last axis; ``a`` broadcasts."""
+    xp, b = namespace(a), b.astype(a.dtype)
     if callable(metric.name):
-        found = jnp.vectorize(metric.name, signature="(n),(n)->()")(a, b).astype(dtype)
-        return jnp.where(jnp.isnan(found), -jnp.inf, found)  # sorts first, so it cannot be missed
-    if metric.name == "haversine":
-        return _haversine(a, b)
+        return jnp.vectorize(metric.name, signature="(n),(n)->()")(a, b).astype(a.dtype)
+    if metric.name == "inner_product":
+        return -dots(a, b)
     if metric.name == "cosine":
-        return _cosine(*((_near_one(a), _near_one(b)) if rescale else (a, b)))
+        return _cosine(_near_one(a), _near_one(b))
+    if metric.name == "haversine":
+        north, east = _angles(xp.sin((a - b) / 2) ** 2)
+        squared_half_chord = north + xp.cos(a[..., 0]) * xp.cos(b[..., 0]) * east
+        return 2 * xp.arcsin(xp.sqrt(xp.clip(squared_half_chord, 0, 1)))
+    b -= a
+    return dots(b, b) if metric.name == "sqeuclidean" else norms(b, metric.p or 2)
+
+
+def sort_keys(metric: Metric, a: Array, b: Array) -> Array:
+    """The `distances`, as `as_keys` makes them, with those kept apart whose squares vanish."""
+    found = distances(metric, a, b)
+    if metric.name == "sqeuclidean" and may_hold(found < least_sum(found.dtype)):
+        found = squares_apart(found, distances(Metric("euclidean", 2), a, b))
+    return as_keys(found)
+
+
+def squares_apart(squares: Array, lengths: Array) -> Array:
+    """Negative keys, in the order of the ``lengths``, for those ``squares`` that underflow."""
+    xp, tiny = namespace(squares), jnp.finfo(squares.dtype).tiny
+    return xp.where(squares < least_sum(squares.dtype), -1 / (lengths + tiny), squares)
+
+
+def as_keys(found: Array) -> Array:
+    """NaN comes first, so that it cannot be missed. Infinity is left to mean "no row"."""
+    xp = namespace(found)
+    found = xp.where(found == 0, 0, xp.minimum(found, xp.finfo(found.dtype).max))  # not -0
+    return xp.where(xp.isnan(found), -xp.inf, found)
+
+
+def from_keys(metric: Metric, keys: Array) -> Array:
+    """The distances for `sort_keys`; NaN stays -inf."""
+    xp, info = namespace(keys), namespace(keys).finfo(keys.dtype)
     if metric.name == "sqeuclidean":
-        return _sum(jnp.square(a - b))
-    if metric.p == 2 and not rescale:
-        return jnp.sqrt(_sum(jnp.square(a - b)))
-    return norms(a - b, metric.p or 2)
+        keys = xp.where(keys < 0, (1 / xp.minimum(keys, -1)) ** 2, keys)
+    return xp.where(keys == info.max, xp.inf, keys)
 
 
-def least_magnitudes(points: Array) -> Array:
-    """The smallest size of a nonzero coordinate of each point."""
-    return jnp.where(points == 0, jnp.inf, jnp.abs(points)).min(axis=-1)
-
-
-def clear_of_underflow(least_magnitude: Array, dtype: Any) -> Array:
-    """Whether every nonzero difference between such coordinates has a normal square."""
-    info = jnp.finfo(dtype)
-    return least_magnitude.astype(dtype) > math.sqrt(info.tiny) / info.eps
+def least_sum(dtype: Any) -> float:
+    """Below this, a sum may have lost digits because its terms underflowed."""
+    return float(jnp.finfo(dtype).tiny / jnp.finfo(dtype).eps)
 
 
 def norms(vectors: Array, p: float) -> Array:
     """``p``-norms along the last axis, whose powers neither overflow nor vanish."""
-    sizes = jnp.abs(vectors)
+    xp = namespace(vectors)
     if p == math.inf:
-        return _max(sizes)
+        return xp.abs(vectors).max(axis=-1)
     if p <= 1:
-        return _sum(sizes) if p == 1 else _sum(sizes**p) ** (1 / p)
-    largest = lax.stop_gradient(_max(sizes))
+        sizes = xp.abs(vectors)
+        return sizes.sum(axis=-1) if p == 1 else (sizes**p).sum(axis=-1) ** (1 / p)
+    if p != 2 or xp is jnp:
+        return _scaled_norms(vectors, p)
+    squares = dots(vectors, vectors)
+    lengths, is_unsafe = np.sqrt(squares), (squares < least_sum(squares.dtype)) | np.isinf(squares)
+    if is_unsafe.any():
+        lengths[is_unsafe] = _scaled_norms(vectors[is_unsafe], 2)
+    return lengths
+
+
+def _scaled_norms(vectors: Array, p: float) -> Array:
+    xp, largest = namespace(vectors), _largest(vectors)
     unit = power_of_two_below(largest)
-    ratios = (vectors if p == 2 else sizes) * (1 / unit)[..., None]
+    ratios = (vectors if p == 2 else xp.abs(vectors)) * (1 / unit)[..., None]
     if p > _LARGEST_EXACTLY_SCALED_POWER:
-        top = jnp.clip(largest / unit, 1, 4)
+        top = xp.clip(largest / unit, xp.finfo(unit.dtype).eps, 4)
         # A higher power would give the same norm, but blow up the rounding of the largest ratio.
-        p = min(p, 16 / float(jnp.finfo(sizes.dtype).eps))
-        return unit * (top * _sum((ratios / top[..., None]) ** p) ** (1 / p))
-    total = _sum(ratios ** (int(p) if p == int(p) else p))
-    return unit * (jnp.sqrt(total) if p == 2 else total ** (1 / p))
+        p = min(p, 16 / float(xp.finfo(unit.dtype).eps))
+        return unit * (top * ((ratios / top[..., None]) ** p).sum(axis=-1) ** (1 / p))
+    total = (ratios ** (int(p) if p == int(p) else p)).sum(axis=-1)
+    return unit * (xp.sqrt(total) if p == 2 else total ** (1 / p))
 
 
-def power_of_two_below(sizes: Any) -> Any:
+def power_of_two_below(sizes: Array) -> Array:
     """Scaling by it is exact, so that ties stay ties. Its reciprocal is a normal number too."""
-    info = jnp.finfo(sizes.dtype)
+    xp, info = namespace(sizes), jnp.finfo(sizes.dtype)
     power = (sizes.view(f"int{info.bits}") >> info.nmant << info.nmant).view(sizes.dtype)
-    return power.clip(info.tiny, 1 / info.tiny)
+    return xp.minimum(xp.maximum(power, info.tiny), 1 / info.tiny)
 
 
-def directions(points: Array) -> Array:
-    """Points scaled to length 1; the origin stays where it is."""
-    points = _near_one(points)
-    lengths = jnp.sqrt(_sum(points * points))
-    return points / jnp.where(lengths > 0, lengths, 1)[..., None]
+def coordinates(metric: Metric, points: Array) -> Array:
+    """Floats between which a Minkowski distance grows with the metric's: see `_bound.reach`."""
+    xp = namespace(points)
+    points = points.astype(float_dtype(points.dtype), copy=False)
+    if metric.name == "haversine":
+        north, east = _angles(points)
+        radius = xp.cos(north)
+        return xp.stack([radius * xp.cos(east), radius * xp.sin(east), xp.sin(north)], axis=-1)
+    if metric.name == "cosine":  # the origin stays where it is
+        points = _near_one(points)
+        lengths = xp.sqrt(dots(points, points))
+        return points / xp.where(lengths > 0, lengths, 1)[..., None]
+    return points
 
 
-def on_sphere(points: Any) -> Any:
-    """NumPy or JAX (latitude, longitude) pairs as points of length 1 in three dimensions."""
-    xp = points.__array_namespace__()
-    north, east = _angles(points)
-    radius = xp.cos(north)
-    return xp.stack([radius * xp.cos(east), radius * xp.sin(east), xp.sin(north)], axis=-1)
+def float_dtype(dtype: Any) -> np.dtype:
+    return np.dtype(np.float64 if np.dtype(dtype).itemsize > 4 else np.float32)
 
 
-def longest_chord(arcs: Array, dtype: Any) -> Array:
-    """How far apart points `on_sphere` in ``dtype`` can be, at these haversine distances."""
-    # Beyond the poles the formula's two terms cancel, so the error in their sum is absolute.
-    squared = 4 * jnp.sin(jnp.minimum(arcs, math.pi) / 2) ** 2 + 64 * jnp.finfo(arcs.dtype).eps
-    return jnp.sqrt(squared) + 16 * float(jnp.finfo(dtype).eps)
+def dots(a: Array, b: Array) -> Array:
+    return np.vecdot(a, b) if namespace(a) is np else (a * b).sum(axis=-1)
 
 
 def require_angles(n_features: int) -> None:
@@ -138,41 +167,30 @@ def require_angles(n_features: int) -> None:
         )
 
 
-def _angles(points: Any) -> tuple[Any, Any]:
+def _angles(points: Array) -> tuple[Array, Array]:
     require_angles(points.shape[-1])
     return points[..., 0], points[..., 1]
 
 
+def _largest(points: Array) -> Array:
+    largest = abs(points).max(axis=-1)
+    return largest if namespace(points) is np else lax.stop_gradient(largest)
+
+
 def _near_one(points: Array) -> Array:
-    return points * (1 / power_of_two_below(lax.stop_gradient(_max(jnp.abs(points)))))[..., None]
+    return points * (1 / power_of_two_below(_largest(points)))[..., None]
 
 
 def _cosine(a: Array, b: Array) -> Array:
-    aa, ab, bb = _sum(a * a), _sum(a * b), _sum(b * b)
+    xp, aa, ab, bb = namespace(a), dots(a, a), dots(a, b), dots(b, b)
     has_angle = aa * bb > 0
-    cosines = ab / jnp.sqrt(jnp.where(has_angle, aa * bb, 1))
+    cosines = ab / xp.sqrt(xp.where(has_angle, aa * bb, 1))
+    found = xp.minimum(1 - cosines, 2)
+    if not may_hold(found < NEARLY_PARALLEL):
+        return found
     # 1 - cos cancels between nearly parallel points, and sin² / (1 + cos) does not.
     across = b * aa[..., None] - a * ab[..., None]
-    precise = _sum(across * across) / jnp.where(has_angle, aa * aa * bb * (1 + abs(cosines)), 1)
-    found = jnp.where(1 - cosines < NEARLY_PARALLEL, precise, jnp.minimum(1 - cosines, 2))
+    precise = dots(across, across) / xp.where(has_angle, aa * aa * bb * (1 + abs(cosines)), 1)
+    found = xp.where(found < NEARLY_PARALLEL, precise, found)
     # Rounding in the sums must not put a point at a distance from itself.
-    return jnp.where((_max(jnp.abs(a - b)) == 0) & has_angle, 0, found)
-
-
-def _haversine(a: Array, b: Array) -> Array:
-    north, east = _angles(jnp.sin((a - b) / 2) ** 2)
-    squared_half_chord = north + jnp.cos(a[..., 0]) * jnp.cos(b[..., 0]) * east
-    return 2 * jnp.arcsin(jnp.sqrt(jnp.clip(squared_half_chord, 0, 1)))
-
-
-def _sum(terms: Array) -> Array:
-    if terms.shape[-1] <= UNROLLED_FEATURES:
-        return functools.reduce(operator.add, jnp.unstack(terms, axis=-1))
-    # On a CPU this is twice as fast as a reduction.
-    return matmul(terms, jnp.ones(terms.shape[-1], terms.dtype))
-
-
-def _max(terms: Array) -> Array:
-    if terms.shape[-1] <= UNROLLED_FEATURES:
-        return functools.reduce(jnp.maximum, jnp.unstack(terms, axis=-1))
-    return terms.max(axis=-1)
+    return xp.where((a == b).all(axis=-1) & has_angle, 0, found)

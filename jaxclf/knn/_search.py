@@ -1,18 +1,47 @@
-"""The traced search: shortlist rows, rescore them directly, and say whether that was enough."""
+"""The search, written once for NumPy and JAX.
 
+1. `scan`: score every row in low precision, and keep the lowest score of each group of rows.
+2. Open the groups with the lowest minima, and take their lowest-scoring rows as candidates.
+3. Measure the candidates by direct differences, and keep the best k.
+4. A query is decided if every score left out is above the `ceiling` for its k-th distance.
+5. For the others, `_sweep` measures every group whose minimum is not.
+"""
+
+import dataclasses
+import functools
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+import numpy as np
 
 from jaxclf._core.pytrees import exportable, pytree, static
 from jaxclf._core.sharding import map_shards, shard_count
-from jaxclf._core.tiling import map_tiles, pad_rows, round_up
-from jaxclf.knn import _boxes, _sketch
-from jaxclf.knn._metrics import Metric, MetricLike, distances
-from jaxclf.knn._plans import Plan, can_sketch, ladder
-from jaxclf.knn._select import LAST_RANK, members_of, smallest, take
+from jaxclf.knn._backend import (
+    Array,
+    in_order,
+    in_tiles,
+    may_hold,
+    members,
+    namespace,
+    smallest,
+    take,
+    while_flagged,
+)
+from jaxclf.knn._bound import (
+    Sketch,
+    ceiling,
+    doubt,
+    inspect,
+    narrowed,
+    project,
+)
+from jaxclf.knn._metrics import Metric, MetricLike, sort_keys
+from jaxclf.knn._plan import Plan, plan_for, power_of_two_within
+from jaxclf.knn._scan import Table, fit_sketch, own_scores, scan
+
+# The factor by which NumPy widens the search for an undecided query, before it sweeps.
+_WIDENING = 5
 
 
 @exportable
@@ -27,103 +56,174 @@ class Neighbors(NamedTuple):
 class Index:
     """Training rows prepared for searching. Make one with `build`."""
 
-    rows: Array
-    n_rows: Array
-    """How many of the rows are real; any others are padding."""
-    sketches: _sketch.Sketch | None
-    """One for each shard."""
-    boxes: _boxes.Boxes | None
+    rows: jax.Array
+    sketch: Sketch | None
     metric: MetricLike = static()
     p: float | None = static()
 
-
-def fit_sketches(rows: Array, n_rows: Array, metric: Metric) -> _sketch.Sketch | None:
-    def fit(number: Array, shard: Array, n_rows: Array) -> _sketch.Sketch:
-        return _sketch.fit_sketch(metric, shard, _real_rows(number, shard, n_rows))
-
-    return map_shards(fit, lax.stop_gradient(rows), n_rows) if can_sketch(metric) else None
-
-
-def plans_for(index: Index, k: int) -> list[Plan]:
-    shape = (len(index.rows) // shard_count(index.rows), index.rows.shape[1])
-    return ladder(Metric(index.metric, index.p), shape, k, boxed=index.boxes is not None)
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # A stored sketch may be of another release, or of rows that have lost their float64.
+        rows, metric = state["rows"], Metric(state["metric"], state["p"])
+        fit = functools.partial(fit_sketch, metric=metric)
+        for _ in range(rows.ndim - 2):
+            fit = jax.vmap(fit)
+        vars(self).update(rows=rows, sketch=fit(rows), metric=metric.name, p=metric.p)
 
 
-def attempt(
-    index: Index, queries: Array, k: Array, plan: Plan, dtype: Any
-) -> tuple[Neighbors, Array]:
-    """Each shard's ``k`` best candidates, not yet `in_order`, and which queries are decided."""
-    metric = Metric(index.metric, index.p)
+def search(table: Table, queries: Array, plan: Plan, scanner: Any = None) -> Neighbors:
+    """The neighbours of a tile of queries, as `sort_keys` in their dtype; missing ones are inf.
 
-    def search_shard(
-        number: Array, own: Any, n_rows: Array, boxes: Any, queries: Array, k: Array
-    ) -> Any:
-        rows, sketch = own[0], jax.tree.map(lambda leaf: leaf[0], own[1])
-        n_real = _real_rows(number, rows, n_rows)
-        first_index = jnp.int32(number) * len(rows)
-        rows = pad_rows(rows, round_up(len(rows), plan.row_tile))
-        if plan.filter == "none":
-            groups = lax.broadcasted_iota(jnp.int32, (plan.width, len(queries)), 0)
-        elif plan.filter == "boxes":
-            groups, decides = _boxes.shortlist(boxes, metric, queries, plan.width, dtype)
+    ``scanner`` may stand in for `scan`, from the queries' sketches alone.
+    """
+    xp, metric, sketch = namespace(queries), table.metric, table.sketch
+    if sketch is None:
+        everything = xp.ones((len(queries), -(-len(table.rows) // plan.group)), bool)
+        return in_tiles(functools.partial(_sweep, table, plan), (queries, everything), plan.swept)
+
+    sketched = project(metric, sketch.centre, sketch.scale, queries)
+    minima = scanner(sketched) if scanner else scan(table, sketched, plan)
+    inexact = inspect(metric, sketch.scale, queries, sketched)[1]
+    if plan.bfloat16:
+        inexact += sketch.narrowing + narrowed(sketched)[1]
+    is_exact = sketch.is_exact & (inexact == 0)
+    if not may_hold(~is_exact):
+        plan = plan._replace(opened=plan.k, candidates=plan.k)
+
+    groups, group_floor = smallest(minima, plan.opened)
+    rescore = functools.partial(_rescore, table, plan)
+    # A compiled loop takes both stages in one, and NumPy needs many queries for each call.
+    tile = len(queries) if xp is np else _tile(plan, groups.shape[1] * plan.group, queries)
+    found, row_floor = in_tiles(rescore, (queries, sketched, groups), tile)
+    if len(table.rows) <= plan.candidates:
+        return found
+
+    farthest = found.distances[:, -1]
+    row_ceiling = group_ceiling = ceiling(metric, sketch, sketched, farthest)
+    if plan.bfloat16:
+        group_ceiling = ceiling(metric, sketch, sketched, farthest, narrow=True)
+    # Exact scores settle even ties, since selection prefers the earlier group and the earlier row.
+    is_undecided = ~is_exact & ((group_floor <= group_ceiling) | (row_floor <= row_ceiling))
+
+    def retry(found: Neighbors, some: Array, is_waiting: Array) -> Neighbors:
+        some, is_waiting = some[0], is_waiting[0]
+        if xp is jnp:
+            is_near = (minima[some] <= group_ceiling[some, None]) & is_waiting[:, None]
+            fresh = _sweep(table, plan, queries[some], is_near)
+            some = jnp.where(is_waiting, some, len(queries))
+            return jax.tree.map(lambda old, new: old.at[some].set(new, mode="drop"), found, fresh)
+        # NumPy compiles nothing, so it first tries more candidates, which settles most ties.
+        if plan.candidates < _WIDENING * plan.k:
+            wider = plan._replace(
+                opened=_WIDENING * plan.opened, candidates=_WIDENING * plan.candidates
+            )
+            fresh = search(table, queries[some], wider, lambda _: minima[some])
         else:
-            groups, decides = _sketch.shortlist(sketch, metric, rows, n_real, queries, plan)
+            arrays = queries[some], sketched[some], row_ceiling[some]
+            tile = max(8 * plan.gathered // len(table.rows), 1)
+            fresh = in_tiles(functools.partial(_rescan, table, plan), arrays, tile)
+        found.distances[some], found.indices[some] = fresh
+        return found
 
-        positions = members_of(groups, plan.group)
-        found = _rescore(metric, rows, queries, groups, plan, dtype)
-        indices = positions + first_index
-        if boxes is not None:
-            order = boxes.order.reshape(-1, plan.group).at[groups].get(mode="clip")
-            indices = order.swapaxes(1, 2).reshape(positions.shape)
-        found = jnp.where(positions < n_real, found, jnp.inf)
-        indices = jnp.where(positions < n_real, indices, LAST_RANK)
-        best = nearest(found, indices, k, plan.slots, None if boxes is None else indices)
-        if plan.filter == "none":
-            return best, jnp.ones(len(queries), bool)
-        farthest = jnp.where(jnp.arange(plan.slots) < k, best.distances, 0).max(axis=1)
-        return best, decides(farthest)
-
-    own = (index.rows, index.sketches)
-    best, decided = map_shards(search_shard, own, index.n_rows, index.boxes, queries, k)
-    merged = (part.swapaxes(0, 1).reshape(len(queries), -1) for part in best)
-    return Neighbors(*merged), decided.all(axis=0)
+    return while_flagged(retry, found, is_undecided[None], plan.swept)
 
 
-def nearest(
-    found: Array, indices: Array, k: Array, slots: int, ranks: Array | None = None
-) -> Neighbors:
-    """The ``k`` best of (candidates, queries), unordered in the first of (queries, slots)."""
-    count = jnp.minimum(k, slots)
-    positions = smallest(found, slots, count, ranks).positions
-    is_filled = jnp.arange(slots)[:, None] < count
-    return Neighbors(
-        jnp.where(is_filled, take(found, positions), jnp.inf).T,
-        jnp.where(is_filled, take(indices, positions), LAST_RANK).T,
-    )
+def _rescore(table: Table, plan: Plan, queries: Array, sketched: Array, groups: Array) -> Any:
+    """The neighbours among the candidates from these groups, and the floor of the other scores."""
+
+    def score(groups: Array, sketched: Array) -> Array:
+        return own_scores(table.metric, table.points(groups, plan.group), sketched)
+
+    scores = in_tiles(score, (groups, sketched), _tile(plan, groups.shape[1] * plan.group, queries))
+    chosen, floor = smallest(scores, plan.candidates)
+    indices = take(groups, chosen // plan.group) * plan.group + chosen % plan.group
+    is_doubtful = None
+    if not plan.ordered and table.metric.p == 2:
+        scores = take(scores, chosen)
+        last = np.sort(scores)[:, plan.k - 1] - doubt(table.sketch, sketched)
+        is_doubtful = (scores >= last[:, None]) & (chosen.shape[1] > plan.k)
+    return nearest(_measure(table, plan, queries, indices, is_doubtful, 0), indices, plan.k), floor
 
 
-def in_order(candidates: Neighbors) -> Neighbors:
-    return Neighbors(*lax.sort(tuple(candidates), num_keys=2, is_stable=False))
+def _tile(plan: Plan, n_rows: int, queries: Array) -> int:
+    """How many queries can each gather so many rows at once."""
+    return power_of_two_within(1.5 * plan.gathered / (n_rows * queries.shape[1]))
 
 
-def _rescore(
-    metric: Metric, rows: Array, queries: Array, groups: Array, plan: Plan, dtype: Any
+def _measure(
+    table: Table, plan: Plan, queries: Array, indices: Array, wanted: Any, otherwise: float
 ) -> Array:
-    """Direct distances, (candidates, queries), to the rows of each query's groups."""
-    queries_at_once, groups_at_once = plan.rescored
+    """The `sort_keys` of each query's own rows; where they are not ``wanted``, ``otherwise``."""
 
-    def for_queries(tile: tuple[Array, Array]) -> Array:
-        def for_groups(some: Array) -> Array:
-            # Reshaped outside the loop, the rows would be copied.
-            members = rows.reshape(-1, plan.group, rows.shape[1]).at[some.T].get(mode="clip")
-            found = distances(metric, tile[0][:, None, None], members, dtype, plan.rescale)
-            return found.swapaxes(0, 1)
+    def measure(queries: Array, indices: Array) -> Array:
+        keys = sort_keys(table.metric, queries[:, None], table.take(indices))
+        return xp.where(table.holds(indices), keys, xp.inf)
 
-        found = map_tiles(for_groups, tile[1].T, groups_at_once)
-        return found.swapaxes(0, 1).reshape(len(tile[0]), -1)
+    def measure_pairs(pairs: Array) -> Array:
+        return measure(queries.take(pairs // width, axis=0), indices.take(pairs)[:, None])
 
-    return map_tiles(for_queries, (queries, groups.T), queries_at_once).T
+    xp, width = namespace(queries), indices.shape[1]
+    if xp is jnp:
+        keys = measure(queries, indices)
+        return keys if wanted is None else jnp.where(wanted, keys, otherwise)
+    # In float64, a quarter of the coordinates fit in cache.
+    if wanted is None:
+        return in_tiles(measure, (queries, indices), _tile(plan, 4 * width, queries))
+    keys, pairs = np.full(indices.shape, otherwise, np.float64), np.flatnonzero(wanted)
+    if len(pairs):
+        keys.put(pairs, in_tiles(measure_pairs, (pairs,), _tile(plan, 4, queries)))
+    return keys
 
 
-def _real_rows(number: Array, shard: Array, n_rows: Array) -> Array:
-    return jnp.clip(n_rows - number * len(shard), 0, len(shard)).astype(jnp.int32)
+def nearest(keys: Array, indices: Array, k: int) -> Neighbors:
+    """The best ``k`` of each query's candidates, among which ties are in the order of index."""
+    best, order = in_order(keys, k)
+    return Neighbors(best, take(indices, order))
+
+
+def _rescan(
+    table: Table, plan: Plan, queries: Array, sketched: Array, ceilings: Array
+) -> Neighbors:
+    """`_sweep` single rows, by float32 scores: that is sooner than NumPy measures whole groups."""
+    plan = plan._replace(group=1, bfloat16=False)
+    is_near = scan(table, sketched, plan) <= ceilings[:, None]
+    return _sweep(table, plan, queries, np.ascontiguousarray(is_near))
+
+
+def _sweep(table: Table, plan: Plan, queries: Array, is_near: Array) -> Neighbors:
+    """The neighbours within the flagged (queries, groups), which are visited in order."""
+    xp = namespace(queries)
+
+    def visit(best: Neighbors, groups: Array, is_open: Array) -> Neighbors:
+        indices = members(groups, plan.group)
+        keys = _measure(table, plan, queries, indices, is_open.repeat(plan.group, axis=1), xp.inf)
+        both = [xp.concatenate(pair, axis=1) for pair in zip(best, (keys, indices), strict=True)]
+        return nearest(both[0], both[1], plan.k)
+
+    shape = len(queries), plan.k
+    nothing = Neighbors(xp.full(shape, xp.inf, queries.dtype), xp.zeros(shape, xp.int32))
+    return while_flagged(visit, nothing, is_near, max(2 * plan.opened, plan.swept))
+
+
+def search_index(index: Index, queries: jax.Array, k: int, mask: jax.Array | None) -> Neighbors:
+    """`search` in JAX for any number of queries; each device takes its own share of the rows."""
+    metric, n_rows = Metric(index.metric, index.p), len(index.rows) // shard_count(index.rows)
+    plan = plan_for(metric, (n_rows, index.rows.shape[1]), min(k, n_rows), "jax")
+    by_row = {name: getattr(index.sketch, name, None) for name in ("squares", "narrow_squares")}
+    shared = index.sketch and dataclasses.replace(index.sketch, **dict.fromkeys(by_row))
+
+    def search_shard(number: Any, own: Any, shared: Any, queries: Array) -> Neighbors:
+        rows, mask, by_row = own
+        table = Table(metric, rows, shared and dataclasses.replace(shared, **by_row), mask)
+        keys, indices = in_tiles(lambda q: search(table, q, plan), (queries,), plan.query_tile)
+        return Neighbors(keys, indices + number * n_rows)
+
+    found = map_shards(search_shard, (index.rows, mask, by_row), shared, queries)
+    keys, indices = (part.swapaxes(0, 1).reshape(len(queries), -1) for part in found)
+    return Neighbors(keys, indices) if n_rows == len(index.rows) else nearest(keys, indices, k)
+
+
+def without(found: Neighbors, own: Array) -> Neighbors:
+    """Drop each query's ``own`` row; if it is not among the neighbours, drop the last."""
+    xp = namespace(found.indices)
+    is_past = xp.cumsum(found.indices == own[:, None], axis=1)[:, :-1] > 0
+    return Neighbors(*(xp.where(is_past, part[:, 1:], part[:, :-1]) for part in found))

@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 import jax.numpy as jnp
 import numpy as np
 
+from jaxclf.knn._backend import Array, namespace, take
 from jaxclf.knn._metrics import power_of_two_below
 
 Weights: TypeAlias = str | Callable[[Any], Any] | None
@@ -17,9 +18,17 @@ BAD_WEIGHTS = (
 )
 
 
-def neighbor_weights(distances: Any, weights: Weights) -> Any:
+def require_weights_suit(weights: Weights, metric: Any) -> None:
+    if weights == "distance" and metric == "inner_product":
+        raise ValueError(
+            "weights='distance' does not suit metric='inner_product', whose distances may be "
+            "negative. Give a function instead, such as lambda d: exp(-d)."
+        )
+
+
+def neighbor_weights(distances: Array, weights: Weights) -> Array:
     """How much each neighbour's vote counts. Where some count infinitely, only they vote."""
-    xp = distances.__array_namespace__()
+    xp = namespace(distances)
     if weights in (None, "uniform"):
         return xp.ones_like(distances)
     if callable(weights):
@@ -34,7 +43,7 @@ def neighbor_weights(distances: Any, weights: Weights) -> Any:
         apart = xp.where(is_zero, 1, distances)
         # Only ratios matter. In this unit, neither a sum of weights nor a derivative overflows.
         unit = power_of_two_below(xp.abs(apart).min(axis=1, keepdims=True))
-        with np.errstate(over="ignore"):
+        with np.errstate(over="ignore", under="ignore"):
             values = xp.where(is_zero, xp.inf, 1 / (apart * (1 / unit)))
     else:
         raise ValueError(f"weights must be 'uniform', 'distance' or a function; got {weights!r}.")
@@ -42,14 +51,31 @@ def neighbor_weights(distances: Any, weights: Weights) -> Any:
     return xp.where(is_infinite.any(axis=1, keepdims=True), is_infinite, values)
 
 
-def tally(codes: Any, weights: Any, n_classes: int) -> Any:
+def own_classes(labels: Array) -> tuple[Array, Array]:
+    """Number the labels that each query sees, so that a vote costs nothing for the other classes.
+
+    Returns each neighbour's number, and each number's label. Numbers keep the labels' order.
+    """
+    xp = namespace(labels)
+    if xp is jnp:  # XLA sorts slowly
+        numbers = (labels[:, None, :] < labels[:, :, None]).sum(axis=2, dtype=jnp.int32)
+        slots = jnp.arange(labels.shape[1], dtype=jnp.int32)
+        return numbers, take(labels, (numbers[:, None] == slots[None, :, None]).argmax(axis=2))
+    classes = np.sort(labels)
+    apart = (int(labels.max()) + 1) * np.arange(len(labels))[:, None]
+    numbers = np.searchsorted((classes + apart).ravel(), labels + apart)
+    return numbers % labels.shape[1], classes
+
+
+def tally(codes: Array, weights: Array, n_classes: int) -> Array:
     """The (queries, classes) sums of the weights."""
     if isinstance(codes, np.ndarray):
         cells = codes + n_classes * np.arange(len(codes))[:, None]
         sums = np.bincount(cells.ravel(), weights.ravel(), minlength=len(codes) * n_classes)
         return sums.reshape(-1, n_classes)
     # A scatter-add is not repeatable on a GPU.
-    return jnp.where(codes[..., None] == jnp.arange(n_classes), weights[..., None], 0).sum(axis=1)
+    is_class = codes[..., None] == jnp.arange(n_classes)
+    return jnp.where(is_class, weights[..., None], 0).sum(axis=1)
 
 
 def running_tallies(
@@ -66,21 +92,19 @@ def running_tallies(
         yield sums
 
 
-def is_void(weights: Any, votes: Any) -> Any:
+def is_void(weights: Array, votes: Array) -> Array:
     """Whether any query's vote means nothing; see `BAD_WEIGHTS`."""
     return ~((weights >= 0).all() & (votes.sum(axis=1) > 0).all())
 
 
-def winners(votes: Any, codes: Any, tie_break: str) -> Any:
+def winners(votes: Array, codes: Array, tie_break: str) -> Array:
     """The class with the most votes: among equals the lowest, or that of the nearest neighbour."""
     if tie_break not in TIE_BREAKS:
         raise ValueError(f"tie_break must be one of {TIE_BREAKS}; got {tie_break!r}.")
     if tie_break == "lowest":
         return votes.argmax(axis=1)
-    xp = votes.__array_namespace__()
-    first_best = xp.take_along_axis(votes, codes, axis=1).argmax(axis=1, keepdims=True)
-    return xp.take_along_axis(codes, first_best, axis=1)[:, 0]
+    return take(codes, take(votes, codes).argmax(axis=1, keepdims=True))[:, 0]
 
 
-def shares(votes: Any) -> Any:
+def shares(votes: Array) -> Array:
     return votes / votes.sum(axis=1, keepdims=True)

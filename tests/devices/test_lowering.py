@@ -138,7 +138,7 @@ def test_their_gradients_are_too(name, gpu_sizes):
 
 
 @pytest.mark.parametrize("name", ["SVC", "KNeighborsClassifier", "BasisClassifier"])
-def test_so_are_the_programs_that_the_estimators_compile(name, tmp_path):
+def test_so_are_the_programs_that_the_estimators_compile(name, tmp_path, gpu_sizes):
     rng = np.random.default_rng(0)
     y = np.arange(150) % 3
     X = rng.standard_normal((150, 37)) + y[:, None]  # a width that no other test has compiled

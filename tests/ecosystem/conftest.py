@@ -1,6 +1,5 @@
 import functools
 
-import jax
 import numpy as np
 import pytest
 
@@ -46,17 +45,3 @@ def scores():
         return estimator.predict_proba(X) if has_probabilities else estimator.decision_function(X)
 
     return of
-
-
-@pytest.fixture
-def compiled():
-    """The names of the programs that are compiled during the test."""
-    names = []
-
-    def listen(event, duration, **details):
-        if event == "/jax/core/compile/backend_compile_duration":
-            names.append(details.get("fun_name"))
-
-    jax.monitoring.register_event_duration_secs_listener(listen)
-    yield names
-    jax.monitoring.unregister_event_duration_listener(listen)

@@ -29,7 +29,7 @@ def test_a_grid_search_of_100_fits_compiles_a_handful_of_programs(name, compiled
     search = GridSearchCV(*SEARCHES[name], cv=5, error_score="raise")
     search.fit(X[:, 3:], y)  # a width that no other test has compiled
     assert len(search.cv_results_["params"]) == 20
-    assert 1 <= len(compiled) <= 12, compiled
+    assert len(compiled) <= 12, compiled
 
 
 def test_a_hundred_batch_sizes_share_programs_and_leave_no_arrays(fitted, compiled):

@@ -1,19 +1,30 @@
 import pytest
 
-from jaxclf._tuning import knn as tuning
-from jaxclf.knn import _device_rows
-from tests.knn.problems import N_QUERIES
+from jaxclf._core import devices
+from jaxclf.knn import _plan, _search
+from jaxclf.knn._driver import dense
 
 
-@pytest.fixture(autouse=True)
-def _one_query_tile(monkeypatch):
-    """A few undecided queries then reuse the code that was compiled for many."""
-    monkeypatch.setattr(tuning, "SMALLEST_QUERY_TILE", N_QUERIES)
+@pytest.fixture(params=["numpy", "compiled scan", "accelerator"])
+def route(request, monkeypatch):
+    """Each way in which the estimators search dense rows, with bfloat16 wherever it can be used."""
+    monkeypatch.setattr(_plan, "has_bfloat16", lambda: True)
+    monkeypatch.setattr(_plan, "_BFLOAT16_FROM_VALUES", 0)
+    if request.param == "compiled scan":
+        monkeypatch.setattr(dense, "_COMPILE_AFTER_SECONDS", 0)
+        monkeypatch.setattr(dense, "_FEWEST_COMPILED_QUERIES", 0)
+    if request.param == "accelerator":
+        monkeypatch.setattr(devices, "platform", lambda: "gpu")
 
 
 @pytest.fixture
-def attempts(monkeypatch):
-    """The plans that the driver runs."""
-    plans, attempt = [], _device_rows._attempt
-    monkeypatch.setattr(_device_rows, "_attempt", lambda *a: plans.append(a[3]) or attempt(*a))
-    return plans
+def scans(monkeypatch):
+    """The rows and the queries of each scan: one for an attempt, and more for the fallback."""
+    seen, scan = [], _search.scan
+
+    def counted(table, queries, plan):
+        seen.append((len(table.rows), len(queries)))
+        return scan(table, queries, plan)
+
+    monkeypatch.setattr(_search, "scan", counted)
+    return seen

@@ -19,6 +19,8 @@ def distances(X, queries, metric="euclidean", p=2):
             for north, east in (X.T, queries.T)
         )
         return np.arctan2(np.linalg.norm(np.cross(b[:, None], a), axis=2), b @ a.T)
+    if metric == "inner_product":
+        return np.array([-(X * query).sum(axis=1) for query in queries])
     if metric == "sqeuclidean":
         return np.array([((X - query) ** 2).sum(axis=1) for query in queries])
     return np.array([np.linalg.norm(X - query, POWERS.get(metric, p), axis=1) for query in queries])

@@ -1,6 +1,7 @@
 """Data that breaks fast searches. Tests share a few shapes, because each new one compiles."""
 
 import numpy as np
+from scipy import sparse
 
 from jaxclf import KNeighborsClassifier
 
@@ -25,6 +26,13 @@ def draw(kind="gaussian", n_rows=600, n_features=16, seed=0):
     """Training rows, and queries of which the first few are among them."""
     points = KINDS[kind](np.random.default_rng(seed), (n_rows + N_QUERIES - 4, n_features))
     return points[:n_rows], points[-N_QUERIES:].copy()
+
+
+def wide_and_sparse(points):
+    """The same points, with too many empty columns to be made dense."""
+    rows = sparse.csr_array(points)
+    rows.resize(len(points), 2**21)
+    return rows
 
 
 def fitted(X, k=5, **parameters):

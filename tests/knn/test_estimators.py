@@ -13,8 +13,9 @@ from sklearn.exceptions import NotFittedError
 from sklearn.utils.class_weight import compute_sample_weight
 
 from jaxclf import KNeighborsClassifier, KNeighborsClassifierCV
+from jaxclf._core import devices
 from jaxclf.estimators import _arrays
-from jaxclf.knn import _device_rows
+from jaxclf.knn._driver import dense
 from tests.knn import oracles
 from tests.knn.problems import draw, fitted, labelled
 
@@ -79,20 +80,30 @@ def test_the_model_owns_its_rows_and_survives_pickling():
 def test_queries_on_the_device_stay_there(monkeypatch):
     monkeypatch.setattr(_arrays, "HOST_MEMORY", ())
     X, queries = draw("small integers")
-    model, seen, attempt = fitted(X), [], _device_rows._attempt
-    monkeypatch.setattr(_device_rows, "_attempt", lambda *a: seen.append(a[1]) or attempt(*a))
+    monkeypatch.setattr(devices, "platform", lambda: "gpu")
+    model, seen, densify = fitted(X), [], dense.dense
+    monkeypatch.setattr(dense, "dense", lambda rows: seen.append(rows) or densify(rows))
     found = model.kneighbors(jnp.asarray(queries, "float32"))
     oracles.assert_nearest(found, oracles.distances(X, queries), rtol=1e-6)
+    assert seen
     assert all(isinstance(array, jax.Array) for array in [*seen, *found])
 
 
-def test_nearby_shapes_and_k_compile_nothing():
-    fitted(draw()[0]).predict(draw()[1])
-    before = _device_rows._attempt._cache_size()
-    for n_rows, n_queries, k in [(520, 17, 1), (777, 25, 3), (1024, 32, 5)]:
-        X, queries = draw(n_rows=n_rows)
-        fitted(X, k).predict(queries[:n_queries])
-    assert _device_rows._attempt._cache_size() == before
+@pytest.mark.parametrize("options", [{}, {"tie_break": "nearest"}, {"weights": "distance"}])
+def test_many_classes(options):
+    X, queries = draw(n_rows=200, n_features=3)
+    y, factors = np.arange(200) % 40, 1 + np.arange(40) % 2
+    options = {"class_weight": dict(enumerate(factors)), **options}
+    model = KNeighborsClassifier(6, **options).fit(X, y)
+    distances, indices = oracles.nearest(oracles.distances(X, queries[4:]), 6)
+    weights = factors[y[indices]] / (distances if "weights" in options else 1)
+    ballots = zip(y[indices], weights, strict=True)
+    expected = [oracles.vote(*ballot, model.tie_break) for ballot in ballots]
+    assert_array_equal(model.predict(queries[4:]), expected)
+    votes = (np.eye(40)[y[indices]] * weights[..., None]).sum(axis=1)
+    assert_allclose(model.predict_proba(queries[4:]), votes / votes.sum(axis=1, keepdims=True))
+    score = KNeighborsClassifierCV(6, **options).fit(X, y).scores_[-1]
+    assert_allclose(score, model.score(None, y, factors[y]))
 
 
 @pytest.mark.parametrize(
@@ -112,6 +123,7 @@ def test_nearby_shapes_and_k_compile_nothing():
         ({"metric_params": {"q": 1}}, None, "takes no metric_params"),
         ({"metric": "haversine"}, None, "2 dimensions"),
         ({"metric": lambda a, b: -float(a @ b), "weights": "distance"}, None, "negative"),
+        ({"metric": "inner_product", "weights": "distance"}, None, "does not suit"),
         ({"p": None}, None, "p above 0"),
     ],
 )

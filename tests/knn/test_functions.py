@@ -6,12 +6,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from jax import export
 from jax.sharding import NamedSharding, PartitionSpec
 from numpy.testing import assert_allclose, assert_array_equal
 
 from jaxclf import knn
-from jaxclf._tuning import knn as tuning
+from jaxclf.knn import _plan
 from tests.knn import oracles
 from tests.knn.oracles import assert_nearest
 from tests.knn.problems import draw, labelled
@@ -40,15 +42,92 @@ def test_search_is_exact_in_float32(kind, scale):
     assert_nearest(found, oracles.distances(X, queries), rtol=1e-6)
 
 
-def test_search_climbs_through_wider_attempts(monkeypatch):
-    monkeypatch.setattr(tuning, "EXHAUSTIVE_RETRY_COST", 0)
-    monkeypatch.setattr(tuning, "RETRY_SHARE", tuning.FIRST_SHARE)
-    monkeypatch.setattr(tuning, "RETRY_TILE", 8)
+def test_the_fallback_takes_many_queries_and_long_runs_of_ties():
     X, queries = single(*draw(n_rows=700))
-    # The first shortlist cannot hold the first run of ties, nor the second the second.
     X[:30], X[30:230] = queries[4], queries[5]
     queries[4:14], queries[14:24] = queries[4], queries[5].copy()
     assert_nearest(knn.search(X, queries, 5), oracles.distances(X, queries), rtol=1e-6)
+
+
+@pytest.mark.parametrize("metric", ["euclidean", "inner_product", "minkowski", "precomputed"])
+@given(st.integers(0, 1000), st.sampled_from(["gaussian", "small integers", "duplicates"]))
+def test_mask_and_exclude_are_the_same_as_removing_rows(metric, seed, kind):
+    rng, options = np.random.default_rng(seed), {"p": 0.5} if metric == "minkowski" else {}
+    X, queries = single(*draw(kind, 300, 6, seed))
+    matrix = oracles.distances(X, queries, metric, **options)
+    if metric == "precomputed":
+        X, queries = single(np.zeros((300, 300)), matrix)
+    mask = rng.permutation(300) < rng.choice([6, 150, 300])
+    matrix[:, ~mask], X[~mask] = np.inf, np.nan
+    exclude = np.where(rng.random(32) < 0.8, oracles.nearest(matrix, 2)[1][:, seed % 2], -1)
+    matrix[exclude[:, None] == np.arange(300)] = np.inf
+    found = knn.search(X, queries, 5, metric=metric, mask=mask, exclude=exclude, **options)
+    assert_allclose(found.distances, oracles.nearest(matrix, 5)[0], rtol=2e-6, atol=1e-6)
+    if metric != "minkowski":  # whose ties depend on rounding
+        assert_array_equal(found.indices, oracles.nearest(matrix, 5)[1])
+
+
+def test_folds_as_masks_of_one_index_and_leave_one_out():
+    X, y, _ = labelled()
+    index, rows, matrix = knn.build(X), np.arange(50), oracles.distances(X, X)
+    np.fill_diagonal(matrix, np.inf)
+
+    def vote(mask):
+        return knn.predict(index, jnp.where(mask, y, 0.5), X, 3, mask=mask, exclude=rows)
+
+    masks = rows % 3 != np.arange(3)[:, None]
+    for mask, predicted in zip(masks, jax.vmap(vote)(masks), strict=True):
+        indices = oracles.nearest(np.where(mask, matrix, np.inf), 3)[1]
+        assert_array_equal(predicted, [oracles.vote(labels) for labels in y[indices]])
+
+
+def test_too_few_rows_left_is_a_fault():
+    X, _, queries = labelled()
+
+    def search(mask, own):
+        return knn.search(X, queries, 3, mask=mask, exclude=np.full(32, own)).distances
+
+    mask = np.arange(50) < 3
+    assert jnp.isfinite(search(mask, 3)).all()
+    with pytest.raises(ValueError, match="Fewer than k=3 rows are left"):
+        search(mask, 2)
+    with pytest.raises(ValueError, match="exclude must hold rows from 0 to 49"):
+        search(mask, 50)
+    assert jnp.isnan(jax.jit(search, static_argnums=1)(mask, 2)).all()
+
+
+@pytest.mark.parametrize("kind", ["gaussian", "small integers", "binary eighths"])
+def test_an_index_of_bfloat16_rows_stays_bfloat16(monkeypatch, kind):
+    monkeypatch.setattr(_plan, "has_bfloat16", lambda: True)
+    monkeypatch.setattr(_plan, "_BFLOAT16_FROM_VALUES", 0)
+    X, queries = (points.astype(jnp.bfloat16) for points in draw(kind, n_features=64))
+    index = knn.build(X)
+    assert index.rows.dtype == jnp.bfloat16
+    assert sum(leaf.nbytes for leaf in jax.tree.leaves(index)) < 1.1 * X.nbytes
+    assert_nearest(knn.search(index, queries, 5), oracles.distances(X, queries), rtol=1e-6)
+
+
+def test_selection_is_top_k():
+    X, queries = single(*draw())
+    assert "top_k" in jax.jit(knn.search, static_argnums=2).lower(X, queries, 5).as_text()
+
+
+def test_tiny_values_are_ordered_or_refused():
+    X, queries = draw()
+    expected = oracles.nearest(oracles.distances(X, queries), 5)[1]
+    found = knn.search(*single(X * 1e-25, queries * 1e-25), 5, metric="sqeuclidean")
+    assert_array_equal(found.indices, expected)
+    with pytest.raises(ValueError, match="would vanish in float32"):
+        knn.search(*single(X * 1e-39, queries * 1e-39), 5)
+
+
+def test_a_float_label_is_never_rounded_into_another():
+    X, y, queries = labelled()
+    with pytest.raises(ValueError, match="Pass y as integers"):
+        knn.predict(X, y + 20240101.0, queries, 4)
+    assert_array_equal(
+        knn.predict(X, y + 2.0**24 - 4, X[:32], 4, weights="distance"), y[:32] + 2**24 - 4
+    )
 
 
 def test_precomputed_distances():
@@ -89,7 +168,9 @@ def test_vmap_over_data_sets_where_only_some_need_widening():
         assert_nearest([part[number] for part in found], oracles.distances(X, queries), rtol=1e-6)
 
 
-@pytest.mark.parametrize(("metric", "p"), [("euclidean", 2), ("cosine", 2), ("minkowski", 0.5)])
+@pytest.mark.parametrize(
+    ("metric", "p"), [("euclidean", 2), ("cosine", 2), ("minkowski", 0.5), ("inner_product", 2)]
+)
 def test_gradients_in_both_arguments_and_at_distance_zero(x64, metric, p):
     X, _, queries = labelled()
 
@@ -97,7 +178,7 @@ def test_gradients_in_both_arguments_and_at_distance_zero(x64, metric, p):
         return knn.search(X, queries, 3, metric=metric, p=p).distances.sum()
 
     _, indices = oracles.nearest(oracles.distances(X, queries, metric, p), 3)
-    is_apart = (X[indices] != queries[:, None]).any(axis=2)
+    is_apart = (X[indices] != queries[:, None]).any(axis=2) | (metric == "inner_product")
 
     def oracle(X, queries):
         matrix = oracles.distances(X, queries, metric, p)
@@ -136,6 +217,9 @@ def test_sharded_rows():
     mesh = jax.make_mesh((4,), ("rows",))
     shared = jax.device_put(X, NamedSharding(mesh, PartitionSpec("rows")))
     assert_nearest(knn.search(shared, queries, 12), oracles.distances(X, queries), rtol=1e-6)
+    mask = np.arange(36) > 10  # which leaves the first device nothing
+    matrix = np.where(mask, oracles.distances(X, queries), np.inf)
+    assert_nearest(knn.search(knn.build(shared), queries, 3, mask=mask), matrix, rtol=1e-6)
 
 
 def test_bad_values_raise_or_give_nan_under_a_trace():
@@ -162,6 +246,8 @@ def test_bad_values_raise_or_give_nan_under_a_trace():
         (lambda X, y: knn.search(X * 1e25, X, 1, metric="sqeuclidean"), "overflows"),
         (lambda X, y: knn.predict_proba(X, y, X, 1, n_classes=0), "n_classes must be"),
         (lambda X, y: knn.search(knn.build(X), X, 1, metric="cosine"), "was built for"),
+        (lambda X, y: knn.search(X, X, 1, mask=y), "mask must be boolean"),
+        (lambda X, y: knn.search(X, X, 1, exclude=y[1:]), "one integer for each"),
         (lambda X, y: knn.predict(X, y[1:], X, 1), "Mismatched lengths"),
         (lambda X, y: knn.predict(X, y, X, 1, weights="rank"), "weights must be"),
     ],

@@ -1,6 +1,7 @@
 """Sparse rows, precomputed distances, and metrics written in Python."""
 
-import jax
+import contextlib
+
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -8,9 +9,7 @@ from numpy.testing import assert_array_equal
 from scipy import sparse
 from scipy.spatial.distance import cdist
 
-from jaxclf._tuning import knn as tuning
-from jaxclf.knn import _device_rows
-from jaxclf.knn._traceable import traceable
+from jaxclf.knn._driver import routes, searcher
 from tests.knn import oracles
 from tests.knn.oracles import assert_nearest
 from tests.knn.problems import draw, fitted
@@ -30,8 +29,8 @@ def weighted_manhattan(a, b, w):
 
 @pytest.fixture
 def never_dense(monkeypatch):
-    monkeypatch.setattr(tuning, "DENSE_VALUES", 0)
-    monkeypatch.setattr(tuning, "DENSE_GROWTH", 0)
+    monkeypatch.setattr(searcher, "_DENSE_VALUES", 0)
+    monkeypatch.setattr(searcher, "_DENSE_GROWTH", 0)
 
 
 @pytest.mark.parametrize("metric", [*oracles.POWERS, "sqeuclidean", "cosine", "minkowski"])
@@ -41,6 +40,19 @@ def test_wide_sparse_rows(never_dense, metric, container):
     found = fitted(sparse.csr_matrix(X), metric=metric, p=3).kneighbors(container(queries))
     assert_nearest(found, oracles.distances(X, queries, metric, 3), atol=1e-15)
     assert found[0][0, 0] == 0
+
+
+@pytest.mark.parametrize(
+    "metric", ["braycurtis", "canberra", "correlation", "hamming", "inner_product", "dice", "yule"]
+)
+def test_other_metrics_between_wide_sparse_rows(never_dense, metric):
+    X, queries = documents()
+    X[3], X[:, 1] = X[9], -X[:, 1]
+    found = fitted(sparse.csr_array(X), metric=metric).kneighbors(sparse.csr_array(queries))
+    if metric in ("dice", "yule"):
+        X, queries = X != 0, queries != 0
+    matrix = -queries @ X.T if metric == "inner_product" else cdist(queries, X, metric)
+    assert_nearest(found, matrix, atol=1e-14)
 
 
 def test_wide_sparse_rows_are_no_points_on_a_sphere(never_dense):
@@ -105,8 +117,7 @@ def test_precomputed_distances_dense_and_as_a_graph():
 @pytest.mark.parametrize("k", [1, 7, 300, 1000])
 @pytest.mark.parametrize("n_distinct", [2, 50, 10**6])
 def test_given_distances_are_selected_as_a_stable_sort(monkeypatch, k, n_distinct):
-    monkeypatch.setattr(tuning, "HOST_VALUES", 2**12)
-    monkeypatch.setattr(tuning, "COPIED_VALUES", 2**17)
+    monkeypatch.setattr(routes, "HOST_VALUES", 2**12)
     matrix = np.random.default_rng(0).integers(1, n_distinct + 1, size=(1000, 1000)) / 1
     model = fitted(matrix, k, metric="precomputed")
     assert_array_equal(model._fit_X, matrix)
@@ -114,33 +125,52 @@ def test_given_distances_are_selected_as_a_stable_sort(monkeypatch, k, n_distinc
         assert_nearest(model.kneighbors(queries), matrix[:20])
 
 
-def test_a_traced_metric_compiles_again_only_when_it_changes():
-    X, queries = draw(n_rows=50, n_features=3)
-    compiled = []
-    for w in ([1.0, 2, 4], [1.0, 2, 4], [4.0, 2, 1]):
-        model = fitted(X, metric=weighted_manhattan, metric_params={"w": np.array(w)})
-        matrix = oracles.distances(X * w, queries * w, "manhattan")
-        assert_nearest(model.kneighbors(queries), matrix)
-        compiled.append(_device_rows._attempt._cache_size())
-    assert compiled[0] == compiled[1]
-
-
-def test_a_traced_metric_follows_what_it_closes_over(x64):
-    w = np.ones(1000)
-    function = jax.jit(lambda w, a, b: jnp.abs(w * (a - b)).sum())
+def test_a_traceable_metric_is_compiled_and_follows_what_it_closes_over():
+    X, queries = draw(n_features=3)
+    calls = []
 
     def metric(a, b):
-        return function(w, a, b)
+        calls.append(a)
+        return abs(w * (a - b)).sum()
 
-    before = traceable(metric, {}, len(w))
-    assert traceable(metric, {}, len(w)) == before
-    w = np.where(np.arange(1000) == 500, np.nextafter(1, 2), 1)
-    assert traceable(metric, {}, len(w)) != before
+    for w in np.array([[1.0, 2, 4], [4, 2, 1]]):
+        found = fitted(X, metric=metric).kneighbors(queries)
+        assert_nearest(found, oracles.distances(X * w, queries * w, "manhattan"))
+    assert len(calls) < len(X)
 
-    def calls_back(a, b):
-        return jax.pure_callback(np.dot, jax.ShapeDtypeStruct((), a.dtype), a, b)
 
-    assert traceable(calls_back, {}, 3) != traceable(calls_back, {}, 3)
+def guarded(a, b):
+    try:
+        return float(np.abs(a - b).sum())
+    except Exception:
+        return 1e9
+
+
+def guarded_branch(a, b):
+    with contextlib.suppress(Exception):
+        if b[0] > 2:
+            return 0.0
+    return abs(a - b).sum()
+
+
+@pytest.mark.parametrize(
+    "metric",
+    [
+        guarded,
+        guarded_branch,
+        lambda a, b: guarded(a, b),
+        lambda a, b: abs(a - b).sum() if isinstance(a, np.ndarray) else abs(a - b).max(),
+    ],
+)
+def test_a_metric_whose_trace_differs_gives_its_own_values(metric):
+    X, queries = draw(n_rows=200, n_features=3)
+    assert_nearest(fitted(X, metric=metric).kneighbors(queries), cdist(queries, X, metric))
+
+
+def test_a_metric_that_takes_only_jax_arrays():
+    X, queries = draw(n_rows=50, n_features=3)
+    found = fitted(X, metric=lambda a, b: abs(a - b).at[0].set(0).sum()).kneighbors(queries)
+    assert_nearest(found, oracles.distances(X[:, 1:], queries[:, 1:], "manhattan"))
 
 
 @pytest.mark.parametrize(
@@ -173,21 +203,19 @@ def test_a_metric_of_scipy():
         ("mahalanobis", {"VI": np.eye(16) + np.triu(np.ones((16, 16)))}),
     ],
 )
-def test_metrics_with_a_linear_map_are_shortlisted(monkeypatch, attempts, kind, metric, options):
-    monkeypatch.setattr(tuning, "STRETCH_FROM_ROWS", 0)
+def test_metrics_with_a_linear_map_are_shortlisted(scans, kind, metric, options):
     X, queries = draw(kind)
     found = fitted(X, 4, metric=metric, metric_params=options).kneighbors(queries)
     assert_nearest(found, cdist(queries, X, metric, **options))
-    assert len(attempts) == 1 if kind in ("gaussian", "offset") else attempts
+    assert len(scans) == 1 if kind in ("gaussian", "offset") else scans
 
 
-def test_a_singular_map_is_left_to_scipy(monkeypatch, attempts):
-    monkeypatch.setattr(tuning, "STRETCH_FROM_ROWS", 0)
+def test_a_singular_map_is_left_to_scipy(scans):
     X, queries = draw()
     options = {"VI": np.diag(np.arange(16.0))}
     found = fitted(X, metric="mahalanobis", metric_params=options).kneighbors(queries)
     assert_nearest(found, cdist(queries, X, "mahalanobis", **options))
-    assert not attempts
+    assert not scans
 
 
 @pytest.mark.parametrize(

@@ -3,126 +3,121 @@
 import jax
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
 
-from jaxclf._core import devices
-from jaxclf._tuning import knn as tuning
-from jaxclf.knn import _repeats
-from jaxclf.knn._select import smallest
+from jaxclf.knn._backend import in_order, smallest
+from jaxclf.knn._driver import candidates, dense, duplicates
 from tests.knn import oracles
 from tests.knn.oracles import assert_nearest
-from tests.knn.problems import KINDS, draw, fitted
+from tests.knn.problems import KINDS, draw, fitted, wide_and_sparse
 
 seeds = st.integers(0, 1000)
-select = jax.jit(smallest, static_argnames="slots")
 
 
-@pytest.fixture
-def every_rung(monkeypatch):
-    """Copies of a row stay apart, and wider shortlists are tried however few the rows."""
-    monkeypatch.setattr(tuning, "REPEATS_FROM_ROWS", np.inf)
-    monkeypatch.setattr(tuning, "EXHAUSTIVE_RETRY_COST", 0)
-    monkeypatch.setattr(tuning, "RETRY_SHARE", tuning.FIRST_SHARE)
-
-
-def set_sizes(monkeypatch, **changes):
-    sizes = tuning.sizes()._replace(**changes)
-    monkeypatch.setattr(tuning, "sizes", lambda: sizes)
-
-
-@pytest.mark.parametrize("slots", [8, 24], ids=["insertion", "bisection"])
-@given(seeds, st.integers(1, 8), st.sampled_from([2, 30, 10**6]), st.sampled_from([0.3, 0.99]))
-def test_selection_is_a_stable_sort(slots, seed, eighths, n_distinct, infinite_share):
-    rng, count = np.random.default_rng(seed), eighths * slots // 8
-    values = rng.integers(-n_distinct, n_distinct, (203, 5)).astype(np.float32)
+@pytest.mark.parametrize("layout", [np.ascontiguousarray, np.asfortranarray, jax.numpy.asarray])
+@pytest.mark.parametrize(("size", "count"), [(9, 9), (40, 7), (1003, 1), (1003, 60)])
+@given(seeds, st.sampled_from([2, 30, 10**6]), st.sampled_from([0.3, 0.99]))
+def test_selection_is_a_stable_sort(layout, size, count, seed, n_distinct, infinite_share):
+    rng = np.random.default_rng(seed)
+    values = rng.integers(-n_distinct, n_distinct, (5, size)).astype(np.float32)
     values[rng.random(values.shape) < infinite_share] = np.inf
-    ranks = rng.permuted(np.indices(values.shape, np.int32)[0], axis=0)
-    positions, floor = map(np.asarray, select(values, slots=slots, count=count, ranks=ranks))
-    order = np.lexsort((ranks, values), axis=0)
-    assert_array_equal(positions[:count], np.sort(order[:count], axis=0))
-    assert_array_equal(floor, np.take_along_axis(values, order, axis=0)[count])
+    best, order = oracles.nearest(values, count)
+    positions, floor = smallest(layout(values), count)
+    assert_array_equal(positions, np.sort(order))
+    assert_array_equal(floor, best[:, -1] if count < size else np.inf)
+    assert_array_equal(in_order(layout(values), count), (best, order))
 
 
-@given(seeds, st.sampled_from(list(KINDS)), st.integers(513, 1024), st.integers(1, 5))
-def test_search_is_a_brute_force_sort(seed, kind, n_rows, k):
-    X, queries = draw(kind, n_rows, seed=seed)
-    assert_nearest(fitted(X, k).kneighbors(queries), oracles.distances(X, queries))
+@given(seeds, st.sampled_from(list(KINDS)), st.integers(40, 1500), st.integers(1, 40), st.data())
+@settings(max_examples=60)
+def test_search_is_a_brute_force_sort(seed, kind, n_rows, k, data):
+    X, queries = draw(kind, n_rows, data.draw(st.integers(1, 20)), seed)
+    metric = data.draw(st.sampled_from(["euclidean", "sqeuclidean", "manhattan", "chebyshev"]))
+    model, matrix = fitted(X, k, metric=metric), oracles.distances(X, queries, metric)
+    assert_nearest(model.kneighbors(queries), matrix)
+    # An equal vote skips the distances that it does not need.
+    counts = np.eye(3)[oracles.nearest(matrix, k)[1] % 3].sum(axis=1)
+    assert_allclose(model.predict_proba(queries) * k, counts)
 
 
+@pytest.mark.parametrize("metric", ["euclidean", "manhattan", "inner_product"])
 @pytest.mark.parametrize("kind", KINDS)
-def test_bfloat16_filter_in_segments(monkeypatch, every_rung, attempts, kind):
-    set_sizes(monkeypatch, narrow_products=True, row_tile=256, minima_bytes=2**15)
-    monkeypatch.setattr(tuning, "NARROW_FROM_VALUES", 0)
-    X, queries = draw(kind, 2000, 33)
-    assert_nearest(fitted(X).kneighbors(queries), oracles.distances(X, queries))
-    assert attempts[0].filter == "bfloat16"
-    assert attempts[0].segment * attempts[0].row_tile < len(X)
+def test_every_route_gives_the_same_neighbours(monkeypatch, route, kind, metric):
+    monkeypatch.setattr(duplicates, "_SAMPLED_DUPLICATES", np.inf)
+    X, queries = draw(kind, 2000, 41)
+    if (kind, metric) == ("far clusters", "inner_product"):
+        X, queries = X.round(2) * 128 // 1, queries // 1e6  # else only rounding would order them
+    found = fitted(X, metric=metric).kneighbors(queries)
+    assert_nearest(found, oracles.distances(X, queries, metric), atol=1e-13)
 
 
+@pytest.mark.parametrize("metric", ["euclidean", "chebyshev"])
 @pytest.mark.parametrize("kind", KINDS)
-def test_boxes(every_rung, attempts, kind):
-    X, queries = draw(kind, 2000, 2)
-    assert_nearest(fitted(X).kneighbors(queries), oracles.distances(X, queries))
-    assert attempts[0].filter == "boxes"
+def test_a_tree_proposes_candidates_among_few_features(scans, kind, metric):
+    X, queries = draw(kind, 5000, 2)
+    found = fitted(X, metric=metric).kneighbors(queries)
+    assert_nearest(found, oracles.distances(X, queries, metric))
+    assert not scans or kind not in ("gaussian", "offset", "far clusters", "uneven columns")
+
+
+def test_ties_that_no_candidates_of_a_tree_can_hold():
+    angles = np.random.default_rng(0).random(5000)
+    X = np.c_[np.ones(5000), angles]
+    queries = np.array([[5.0, 0.5], [1, 0.5]])
+    found = fitted(X, metric="chebyshev").kneighbors(queries)
+    assert_nearest(found, oracles.distances(X, queries, "chebyshev"))
 
 
 @pytest.mark.parametrize("scale", [1e200, 1e-200, 1e-40])
-def test_boxes_beyond_the_range_of_float32(every_rung, scale):
-    X, queries = draw("heavy tails", 2000, 2)
+def test_a_tree_beyond_the_range_of_float32(scale):
+    X, queries = draw("heavy tails", 5000, 2)
     found = fitted(X * scale).kneighbors(queries * scale)
     assert_nearest(found, oracles.distances(X, queries) * scale, rtol=1e-10)
 
 
 @pytest.mark.parametrize("kind", ["gaussian", "small integers"])
 @pytest.mark.parametrize("container", [np.asfortranarray, sparse.csr_array])
-def test_repeated_rows_are_searched_once(attempts, kind, container):
+def test_duplicates_are_searched_once(scans, kind, container):
     distinct, queries = draw(kind)
     X = distinct[(600 * np.random.default_rng(0).random(9000) ** 2).astype(int)]
     model = fitted(container(X))
     for k in (1, 5):
         assert_nearest(model.kneighbors(queries, k), oracles.distances(X, queries))
-    assert [plan.filter for plan in attempts] == ["float32"] * 2
+    assert scans == [(len(np.unique(X, axis=0)), len(queries))] * 2
 
 
 @pytest.mark.parametrize("collide", [False, True])
 def test_more_neighbours_than_distinct_rows(monkeypatch, collide):
     if collide:
-        monkeypatch.setattr(_repeats, "_hashes", lambda words: np.zeros(len(words), np.uint64))
+        monkeypatch.setattr(duplicates, "_hashes", lambda rows: np.zeros(len(rows), np.uint64))
     # Two rows tie, so that their copies interleave.
     X = np.repeat([[1.0, 0, 0], [0, 1, 0], [0, 0, 2]] * 10, 70, axis=0)
     queries = np.zeros((1, 3))
     assert_nearest(fitted(X, 1500).kneighbors(queries), oracles.distances(X, queries))
 
 
-def test_boxes_open_enough_leaves_for_a_large_k(attempts):
-    X, queries = draw(n_rows=9000, n_features=1)
-    assert_nearest(fitted(X, 1000).kneighbors(queries), oracles.distances(X, queries))
-    assert attempts[0].filter == "boxes"
-
-
-def test_a_run_of_hard_queries_does_not_slow_the_others(monkeypatch, attempts):
-    set_sizes(monkeypatch, query_tile=32)
+def test_only_the_hard_queries_are_scanned_again(scans):
     X, _ = draw()
     X[:50] = 100.5
-    queries = np.concatenate([X[:32], X[100:388]])
+    queries = X[45:100]
     assert_nearest(fitted(X).kneighbors(queries), oracles.distances(X, queries))
-    assert [plan.filter for plan in attempts] == ["float32"] * 10 + ["none"]
+    assert scans == [(600, 55), (600, 5)]
 
 
-@pytest.mark.parametrize("kind", ["gaussian", "offset", "small integers"])
-def test_ordinary_and_tie_heavy_data_need_one_attempt(attempts, kind):
-    X, queries = draw(kind)
+@pytest.mark.parametrize("kind", ["gaussian", "offset", "small integers", "binary eighths"])
+def test_ordinary_and_tie_heavy_data_need_one_scan(scans, kind):
+    X, queries = draw(kind, n_features=40)
     assert_nearest(fitted(X).kneighbors(queries), oracles.distances(X, queries))
-    assert [plan.filter for plan in attempts] == ["float32"]
+    assert len(scans) == 1
 
 
 @pytest.mark.parametrize(
     ("metric", "p"),
     [(name, 2) for name in ("sqeuclidean", "manhattan", "chebyshev", "cosine")]
-    + [("minkowski", 0.5), ("minkowski", 1.5)],
+    + [("minkowski", p) for p in (0.5, 1.5, 3, 12)],
 )
 def test_metrics(metric, p):
     X, queries = draw()
@@ -146,15 +141,15 @@ def test_cosine_ties_between_multiples_go_by_index():
     assert_array_equal(distances, 0)
 
 
-@pytest.mark.parametrize(("boxes_from", "first"), [(0, "boxes"), (np.inf, "float32")])
-def test_great_circles(monkeypatch, attempts, boxes_from, first):
-    monkeypatch.setitem(tuning.BOXES_FROM_ROWS, 2, boxes_from)
+@pytest.mark.parametrize("tree_from", [0, np.inf])
+def test_great_circles(monkeypatch, scans, tree_from):
+    monkeypatch.setitem(candidates._TREE_FROM_ROWS, 2, tree_from)
     for scale, centre in [(1, 0), (1e-4, [0.9, np.pi])]:  # past the poles; across the date line
         X, queries = (scale * points + centre for points in draw(n_rows=2000, n_features=2))
         X[:, 1] = (X[:, 1] + np.pi) % (2 * np.pi) - np.pi
         found = fitted(X, metric="haversine").kneighbors(queries)
         assert_nearest(found, oracles.distances(X, queries, "haversine"), atol=1e-9 * scale)
-    assert [plan.filter for plan in attempts] == [first] * 2
+    assert bool(scans) == bool(tree_from)
 
 
 @pytest.mark.parametrize(
@@ -189,6 +184,15 @@ def test_extreme_magnitudes(scale):
     X, queries = draw()
     found = fitted(X * scale).kneighbors(queries * scale)
     assert_nearest(found, oracles.distances(X, queries) * scale)
+
+
+@pytest.mark.parametrize("container", [np.asarray, wide_and_sparse])
+def test_squared_distances_that_vanish_keep_their_order(container):
+    X, queries = draw()
+    model = fitted(container(X * 1e-200), metric="sqeuclidean")
+    distances, indices = model.kneighbors(container(queries * 1e-200))
+    assert_array_equal(indices, oracles.nearest(oracles.distances(X, queries), 5)[1])
+    assert_array_equal(distances, 0)
 
 
 @pytest.mark.parametrize("row", [0, 1])
@@ -226,35 +230,23 @@ def test_a_row_is_left_out_by_index():
     assert_allclose(distances.ravel(), [0, 0, 0, 4])
 
 
-def test_leave_one_out_across_blocks(monkeypatch):
-    monkeypatch.setattr(tuning, "BLOCK_VALUES", 4 * 32)
-    X, _ = draw("small integers")
+def test_leave_one_out_across_batches():
+    X, _ = draw("small integers", 1000)
     matrix = oracles.distances(X, X)
     np.fill_diagonal(matrix, np.inf)
     assert_nearest(fitted(X, 4).kneighbors(), matrix)
 
 
-def test_gpu_sizes_give_the_same_neighbours(monkeypatch):
-    monkeypatch.setattr(devices, "platform", lambda: "gpu")
-    X, queries = draw("small integers", 3000)
-    assert_nearest(fitted(X, 17).kneighbors(queries), oracles.distances(X, queries))
-
-
-def test_a_nearly_full_gpu_takes_fewer_queries_at_once(monkeypatch):
-    monkeypatch.setattr(devices, "platform", lambda: "gpu")
-    for free, tile in [(0, 2048), (2**36, 2048), (2**30, 256), (1, tuning.SMALLEST_QUERY_TILE)]:
-        monkeypatch.setattr(devices, "free_bytes", lambda free=free: free)
-        assert tuning.within_free_memory(2048) == tile
-
-
 @pytest.mark.parametrize(
     ("kind", "n_rows"), [("small integers", 1001), ("gaussian", 801), ("gaussian", 5)]
 )
-def test_several_devices_each_hold_a_share(kind, n_rows):
+def test_several_devices_each_hold_a_share(monkeypatch, kind, n_rows):
+    placed, place = [], dense.place_rows
+    monkeypatch.setattr(dense, "place_rows", lambda *a: placed.extend(place(*a)) or placed)
     X, queries = draw(kind, n_rows)
     model = fitted(X, device=jax.devices()[:3])
     assert_nearest(model.kneighbors(queries), oracles.distances(X, queries))
     _, indices = oracles.nearest(oracles.distances(X, queries), 5)
     assert_array_equal(model.predict(queries), [oracles.vote(row % 3) for row in indices])
-    rows = model._searcher()._ladder.__self__._index.rows
+    rows = placed[0]
     assert [len(shard.data) for shard in rows.addressable_shards] == [len(rows) // 3] * 3

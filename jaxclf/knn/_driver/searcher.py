@@ -1,0 +1,141 @@
+"""Choose the route by which rows are searched, and answer queries in batches."""
+
+import math
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import numpy as np
+from scipy import sparse
+
+from jaxclf._core import devices
+from jaxclf._core.sharding import mesh_for
+from jaxclf._core.threads import one_blas_thread, thread_map
+from jaxclf._core.tiling import is_thin
+from jaxclf._core.types import Rows
+from jaxclf.knn import _metrics
+from jaxclf.knn._driver import dense, routes
+from jaxclf.knn._driver.candidates import with_linear_map, with_tree
+from jaxclf.knn._driver.duplicates import without_duplicates
+from jaxclf.knn._driver.host_metrics import by_host_metric
+from jaxclf.knn._driver.sparse import among_sparse_rows
+from jaxclf.knn._metrics import Metric, MetricLike
+from jaxclf.knn._search import Neighbors, without
+
+T = TypeVar("T")
+
+# Sparse rows are made dense if that takes at most this many times what they store, or is small.
+_DENSE_GROWTH = 32
+_DENSE_VALUES = 2**20
+# With fewer rows and queries, starting threads takes longer than the work that they would share.
+_THREADS_FROM_PAIRS = 2**19
+
+
+class Searcher:
+    """A private copy of the training rows, prepared to answer queries as float64 would.
+
+    ``metric`` is one of `NAMES`, a function of two points, or the name of one of SciPy's metrics;
+    ``options`` are its keyword arguments.
+    """
+
+    rows: Rows
+    """The copy, for the caller to keep in place of its own."""
+
+    def __init__(self, X: Rows, metric: MetricLike, options: dict[str, Any], device: Any = None):
+        self._device, self._metric = device, metric
+        if metric == "haversine":
+            _metrics.require_angles(X.shape[1])
+        is_ours = metric in _metrics.NAMES and options.get("w") is None
+        with devices.working_on(device):
+            if sparse.issparse(X):
+                self.rows = X.copy()
+            else:
+                is_searched = is_ours and metric != "precomputed"
+                self.rows = dense.copy_rows(X, dense.held_dtype(X) if is_searched else X.dtype)
+            self._route = self._choose_route(self.rows, options, is_ours)
+
+    def map(
+        self,
+        use: Callable[[slice, Neighbors], T],
+        queries: Rows | None,
+        k: int,
+        ordered: bool = True,
+    ) -> list[T]:
+        """``use`` the neighbours of each batch of ``queries``, or of each training row but itself.
+
+        It is called from several threads. Unless ``ordered``, only the sets of indices are right.
+        """
+        leave_out = queries is None
+        queries = self.rows if queries is None else queries
+        n_queries = queries.shape[0]
+
+        def answer(some: slice) -> T:
+            found = find(queries[some])
+            if leave_out:
+                found = without(found, np.arange(some.start, some.stop))
+            return use(some, Neighbors(self._distances(found.distances), found.indices))
+
+        is_large = n_queries * self.rows.shape[0] >= _THREADS_FROM_PAIRS
+        threads = devices.cores() if is_large and n_queries > 1 else 0
+        with devices.working_on(self._device):
+            find, most = self._route(routes.Request(k + leave_out, n_queries, ordered or leave_out))
+            n_batches = -(-n_queries // (most * max(threads, 1))) * max(threads, 1)
+            ends = np.unique(np.arange(n_batches + 1) * n_queries // n_batches).tolist()
+            batches = map(slice, ends, ends[1:])
+            with one_blas_thread(threads > 0), thread_map(answer, batches, threads) as results:
+                return list(results)
+
+    def _choose_route(self, X: Rows, options: dict[str, Any], is_ours: bool) -> routes.Route:
+        metric, (n_rows, n_features), p = self._metric, X.shape, options.get("p", 2)
+        if metric == "precomputed":
+            return _given_distances(X)
+        is_wide = is_thin(X, _DENSE_GROWTH) and math.prod(X.shape) > _DENSE_VALUES
+        if is_wide and not callable(metric) and (is_ours or not options):
+            return routes.exhaustively(among_sparse_rows(X, metric, p), n_rows)
+        if is_ours:
+            rows = dense.copy_rows(X, dense.held_dtype(X)) if sparse.issparse(X) else X
+            return self._among_dense(rows, _metrics.resolve(metric, p))
+        every_row = routes.exhaustively(by_host_metric(X, metric, options), n_rows + n_features)
+        if sparse.issparse(X) or callable(metric):
+            return every_row
+        return with_linear_map(X, metric, options, self._among_dense, every_row)
+
+    def _among_dense(self, rows: np.ndarray, metric: Metric) -> routes.Route:
+        def search(rows: np.ndarray) -> routes.Route:
+            mesh = mesh_for(self._device)
+            if mesh is not None or not devices.on_cpu():
+                return dense.on_devices(rows, metric, mesh)
+            return with_tree(rows, metric, dense.on_host(rows, metric))
+
+        return without_duplicates(rows, search)
+
+    def _distances(self, keys: np.ndarray) -> np.ndarray:
+        found = _metrics.from_keys(Metric(self._metric), keys)
+        if found.min() == -np.inf and self._metric != "inner_product":
+            raise ValueError(_metrics.NAN_DISTANCE)
+        # A caller's own metric may well put rows infinitely far away.
+        if np.isfinite(found).all() or callable(self._metric):
+            return found
+        if self._metric == "precomputed":
+            raise ValueError(
+                f"{keys.shape[1]} neighbors per sample are required, but some rows of the "
+                "sparse precomputed matrix store fewer."
+            )
+        raise ValueError(_metrics.INFINITE_DISTANCE)
+
+
+def _given_distances(X: Rows) -> routes.Route:
+    # The size of a sparse matrix counts its stored values, and only those are distances.
+    every_entry = routes.exhaustively(np.asarray, X.size // X.shape[0] + 1)
+
+    def route(request: routes.Request) -> routes.Job:
+        find_dense, batch = every_entry(request)
+
+        def find(matrix: Rows) -> Neighbors:
+            if not sparse.issparse(matrix):
+                return find_dense(matrix)
+            counts = np.diff(matrix.indptr)
+            return routes.nearest_listed(request.k, counts, matrix.data, matrix.indices)
+
+        return routes.Job(find, batch)
+
+    return route

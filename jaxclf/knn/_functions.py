@@ -1,0 +1,228 @@
+"""The pure functions: checks, the search, its derivative, and the vote."""
+
+import functools
+from numbers import Integral
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxclf._core.checks import Faults, as_matrix, as_vector, checked, class_indices, finite
+from jaxclf._core.scope import usual_settings
+from jaxclf._core.tiling import map_tiles
+from jaxclf._core.types import Numeric
+from jaxclf.knn import _metrics, _vote
+from jaxclf.knn._backend import take
+from jaxclf.knn._bound import sample_of
+from jaxclf.knn._metrics import Metric, MetricLike, resolve
+from jaxclf.knn._scan import fit_sketch
+from jaxclf.knn._search import Index, Neighbors, nearest, search_index, without
+
+# Roughly the votes, or the neighbours' coordinates, that are held at once.
+_TILE_VALUES = 2**19
+
+
+@checked("metric", "p")
+def build(X: Numeric, *, metric: MetricLike = "euclidean", p: float = 2) -> tuple[Index, Faults]:
+    """Check and prepare training rows once. The result stands for ``X`` in the other functions."""
+    return _as_index(X, metric, p, None)
+
+
+@checked("k", "metric", "p")
+def search(
+    X: Index | Numeric,
+    queries: Numeric,
+    k: int,
+    *,
+    metric: MetricLike | None = None,
+    p: float = 2,
+    mask: Numeric | None = None,
+    exclude: Numeric | None = None,
+) -> tuple[Neighbors, Faults]:
+    """The ``k`` rows of ``X`` nearest to each query, ordered by distance and then by index.
+
+    ``metric`` defaults to that of an `Index`, and otherwise to "euclidean"; ``p`` is the power of
+    "minkowski". Rows where ``mask`` is False take no part, and each query skips its row of
+    ``exclude``, or none for -1. The distances are differentiable in ``X`` and ``queries``.
+
+    >>> search([[0.0], [1.0], [3.0]], [[2.5]], k=2).indices.tolist()
+    [[2, 1]]
+    """
+    return _search(X, queries, k, metric, p, mask, exclude)
+
+
+@checked("k", "metric", "p", "weights", "tie_break")
+def predict(
+    X: Index | Numeric,
+    y: Numeric,
+    queries: Numeric,
+    k: int,
+    *,
+    metric: MetricLike | None = None,
+    p: float = 2,
+    weights: _vote.Weights = "uniform",
+    tie_break: str = "lowest",
+    mask: Numeric | None = None,
+    exclude: Numeric | None = None,
+) -> tuple[Array, Faults]:
+    """The label, any integer of ``y``, that wins the vote of each query's ``k`` neighbours."""
+    y, labels, strengths, faults = _consult(X, y, queries, k, metric, p, weights, mask, exclude)
+
+    def elect(tile: tuple[Array, Array]) -> tuple[Array, Array]:
+        numbers, classes = _vote.own_classes(tile[0])
+        votes = _vote.tally(numbers, tile[1], k)
+        return take(classes, _vote.winners(votes, numbers, tie_break)[:, None])[:, 0], votes
+
+    predicted, votes = map_tiles(elect, (labels, strengths), max(_TILE_VALUES // k**2, 1))
+    if jnp.issubdtype(y.dtype, jnp.floating):
+        faults["y must hold integer labels."] = ~(jnp.isfinite(y) & (y == jnp.round(y))).all()
+        message = f"Labels so large may have been rounded in {y.dtype}. Pass y as integers."
+        faults[message] = (jnp.abs(y) >= 2.0 ** (jnp.finfo(y.dtype).nmant + 1)).any()
+    return predicted, {**faults, _vote.BAD_WEIGHTS: _vote.is_void(strengths, votes)}
+
+
+@checked("k", "n_classes", "metric", "p", "weights")
+def predict_proba(
+    X: Index | Numeric,
+    y: Numeric,
+    queries: Numeric,
+    k: int,
+    *,
+    n_classes: int,
+    metric: MetricLike | None = None,
+    p: float = 2,
+    weights: _vote.Weights = "uniform",
+    mask: Numeric | None = None,
+    exclude: Numeric | None = None,
+) -> tuple[Array, Faults]:
+    """Each class's share of the vote, for labels ``0..n_classes-1``."""
+    if not isinstance(n_classes, Integral) or n_classes < 1:
+        raise ValueError(f"n_classes must be a positive integer; got {n_classes}.")
+    y, labels, strengths, faults = _consult(X, y, queries, k, metric, p, weights, mask, exclude)
+    tile = max(_TILE_VALUES // (k * n_classes), 1)
+    votes = map_tiles(lambda t: _vote.tally(t[0], t[1], n_classes), (labels, strengths), tile)
+    faults |= class_indices(y * 1, n_classes)
+    return _vote.shares(votes), {**faults, _vote.BAD_WEIGHTS: _vote.is_void(strengths, votes)}
+
+
+def _consult(
+    X: Any, y: Any, queries: Any, k: int, metric: Any, p: float, weights: Any, *skipped: Any
+) -> tuple[Array, Array, Array, Faults]:
+    """The labels that take part, and the label and the weight of each neighbour."""
+    found, faults = _search(X, queries, k, metric, p, *skipped)
+    _vote.require_weights_suit(weights, X.metric if isinstance(X, Index) else metric)
+    y = as_vector("y", y, len(X.rows if isinstance(X, Index) else X))
+    y = y if skipped[0] is None else jnp.where(skipped[0], y, jnp.zeros_like(y))
+    return y, y[found.indices], _vote.neighbor_weights(found.distances, weights), faults
+
+
+def _as_index(X: Any, metric: Any, p: float, mask: Any) -> tuple[Index, Faults]:
+    if p != 2 and metric != "minkowski":
+        raise ValueError(f"p={p} applies only with metric='minkowski'; got metric={metric!r}.")
+    if isinstance(X, Index):
+        if metric is not None and resolve(metric, p) != (X.metric, X.p):
+            raise ValueError(
+                f"The index was built for the metric {X.metric!r} (p={X.p}); leave metric out."
+            )
+        # An index that was refused under a trace has NaN in every float.
+        return X, finite("X", X.rows[:1])
+    rows, chosen = as_matrix("X", X), resolve("euclidean" if metric is None else metric, p)
+    rows = X if X.dtype == jnp.bfloat16 else rows
+    if chosen.name == "precomputed" and X.shape[0] != X.shape[1]:
+        raise ValueError(f"Precomputed distances X must be square; got shape {X.shape}.")
+    if mask is not None:  # whatever a masked row holds must not reach a check or the sketch
+        mask = as_vector("mask", mask, len(rows))
+        rows = jnp.where(mask[:, None], rows, rows[mask.argmax()])
+    faults = finite("X", rows)
+    if isinstance(chosen.name, str) and chosen.name != "precomputed":
+        message = f"X is so small that its distances would vanish in {rows.dtype}. Scale it up."
+        faults[message] = _is_too_small(sample_of(rows), 2 if metric == "inner_product" else 1)
+    return Index(rows, fit_sketch(rows, chosen), *chosen), faults
+
+
+def _is_too_small(values: Array, power: int) -> Array:
+    """Read from the bits, since XLA takes subnormal numbers for 0."""
+    bits = f"int{8 * values.dtype.itemsize}"
+    limit = _metrics.least_sum(_metrics.float_dtype(values.dtype)) ** (1 / power)
+    largest = (lax.stop_gradient(values).view(bits) & jnp.iinfo(bits).max).astype("f").max()
+    return (largest > 0) & (largest < float(np.array(limit, values.dtype).view(bits)))
+
+
+def _search(
+    X: Any, queries: Any, k: int, metric: Any, p: float, mask: Any, exclude: Any
+) -> tuple[Neighbors, Faults]:
+    if mask is not None and jnp.result_type(mask).kind != "b":
+        raise ValueError(f"mask must be boolean; got dtype {jnp.result_type(mask)}.")
+    index, faults = _as_index(X, metric, p, mask)
+    chosen, (n_rows, n_features) = Metric(index.metric, index.p), index.rows.shape
+    queries = as_matrix("queries", queries, n_features)
+    queries = queries.astype(jnp.promote_types(index.rows.dtype, queries.dtype))
+    if not isinstance(k, Integral) or not 1 <= k <= n_rows:
+        raise ValueError(f"k must be an integer from 1 to the {n_rows} rows; got {k}.")
+    mask = None if mask is None else as_vector("mask", mask, n_rows)
+    if exclude is not None:
+        if jnp.shape(exclude) != (len(queries),) or jnp.result_type(exclude).kind not in "iu":
+            raise ValueError(f"exclude must hold one integer for each of {len(queries)} queries.")
+        exclude = exclude.astype(int)
+        message = f"exclude must hold rows from 0 to {n_rows - 1}, or -1 for none."
+        faults[message] = ((exclude < -1) | (exclude >= n_rows)).any()
+
+    width, fixed = min(k + (exclude is not None), n_rows), lax.stop_gradient(queries)
+    if chosen.name == "precomputed":
+        given = fixed if mask is None else jnp.where(mask, fixed, 0)
+        faults |= finite("queries", given)
+        faults["Precomputed distances must not be negative."] = (given < 0).any()
+        keys = jnp.where(True if mask is None else mask, _metrics.as_keys(given), jnp.inf)
+        found = nearest(keys, lax.broadcasted_iota(jnp.int32, keys.shape, 1), width)
+    else:
+        faults |= finite("queries", queries)
+        found = search_index(lax.stop_gradient(index), fixed, width, mask)
+    if exclude is not None:
+        spare = (0, 0), (0, k + 1 - width)
+        keys = jnp.pad(found.distances, spare, constant_values=jnp.inf)
+        found = without(Neighbors(keys, jnp.pad(found.indices, spare)), exclude)
+    if mask is not None or exclude is not None:
+        message = f"Fewer than k={k} rows are left for some query by mask and exclude."
+        faults[message] = (found.distances == jnp.inf).any()
+    if chosen.name == "precomputed":
+        return Neighbors(take(queries, found.indices), found.indices), faults
+
+    distances = _metrics.from_keys(chosen, found.distances)
+    if callable(chosen.name):
+        faults[_metrics.NAN_DISTANCE] = (distances == -jnp.inf).any()
+    else:
+        faults[_metrics.INFINITE_DISTANCE] = jnp.abs(distances).max() == jnp.inf
+    distances = _differentiable(chosen, distances, found.indices, index.rows, queries)
+    return Neighbors(distances, found.indices), faults
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _differentiable(
+    metric: Metric, found: Array, indices: Array, X: Array, queries: Array
+) -> Array:
+    """``found`` as a function of the points, between which the neighbours do not change."""
+    return found
+
+
+@_differentiable.defjvp
+@usual_settings()
+def _distance_tangents(metric: Metric, primals: Any, tangents: Any) -> tuple[Array, Array]:
+    found, indices, X, queries = primals
+
+    def recompute(X: Array, queries: Array) -> Array:
+        def for_tile(tile: tuple[Array, Array, Array]) -> Array:
+            a, b, is_zero = tile[0][:, None], X[tile[1]], tile[2] == 0
+            # Where the distance has a kink, the derivative is 0 and not NaN.
+            is_kink = is_zero[..., None] | ((a == b) & ((metric.p or 2) <= 1))
+            is_kink &= metric.name not in ("sqeuclidean", "inner_product")
+            a, b = (jnp.where(is_kink, lax.stop_gradient(side), side) for side in (a, b))
+            fresh = _metrics.distances(metric, a, b)
+            return jnp.where(is_kink.all(axis=2), 0, fresh)
+
+        tile = max(_TILE_VALUES // (indices.shape[1] * X.shape[1]), 1)
+        return map_tiles(for_tile, (queries, indices, lax.stop_gradient(found)), tile)
+
+    primal = _differentiable(metric, *primals)
+    return primal, jax.jvp(recompute, (X, queries), tangents[2:])[1]

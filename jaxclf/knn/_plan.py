@@ -1,0 +1,105 @@
+"""The sizes of a search. None of them changes which neighbours are found."""
+
+import functools
+import math
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+import jax
+
+from jaxclf._core import devices
+from jaxclf._core.tiling import power_of_two
+from jaxclf.knn._bound import score_power
+from jaxclf.knn._metrics import Metric
+
+
+class _Sizes(NamedTuple):
+    query_tile: int
+    row_tile: int
+    """On a CPU, a tile of scores should stay in cache until it is reduced."""
+    minima: int
+    """Group minima held at once. Up to 32 MB glibc reuses memory, and pays for no fresh pages."""
+    gathered: int
+    """Coordinates gathered at once."""
+    swept: int
+    """Undecided queries that are swept together."""
+
+
+_CPU = _Sizes(query_tile=512, row_tile=1024, minima=7 * 2**20, gathered=2**19, swept=16)
+_ACCELERATOR = _Sizes(query_tile=2048, row_tile=2**15, minima=2**27, gathered=2**25, swept=256)
+
+# Rescoring a row costs about (features + _ROW_COST) units, and selecting among a group's minimum
+# _GROUP_COST. The group size balances the two.
+_ROW_COST = 25
+_GROUP_COST = 8
+_TOP_K_GROUP_COST = 16
+_LARGEST_GROUP = 128
+# With fewer features or coordinates, the products are too small a share for bfloat16 to pay.
+_BFLOAT16_FROM_FEATURES = 40
+_BFLOAT16_FROM_VALUES = 2**19
+
+
+class Plan(NamedTuple):
+    k: int
+    group: int
+    """Consecutive rows of which only the lowest score is kept."""
+    opened: int
+    """Groups that each query opens."""
+    candidates: int
+    """Rows of those groups that are measured directly."""
+    bfloat16: bool
+    query_tile: int
+    row_tile: int
+    gathered: int
+    swept: int
+    ordered: bool = True
+    """Otherwise only the set of neighbours is wanted, and their distances may be left at 0."""
+
+
+def plan_for(
+    metric: Metric, shape: tuple[int, ...], k: int, runs_in: Literal["numpy", "jax", "both"]
+) -> Plan:
+    """The plan for ``k`` neighbours among rows of this ``shape``. In "both", JAX only scans."""
+    (n_rows, n_features), sizes = shape, _CPU if devices.on_cpu() else _ACCELERATOR
+    bfloat16 = runs_in != "numpy" and bfloat16_pays(metric, shape) and has_bfloat16()
+    # Enough to spare that the bound nearly always decides.
+    candidates = k + 3 + k // 32
+    opened = k + 8 + k // 3 if bfloat16 else candidates
+    group_cost = _TOP_K_GROUP_COST if runs_in == "jax" else _GROUP_COST
+    balanced = math.sqrt(group_cost * n_rows / (opened * (n_features + _ROW_COST)))
+    rows = row_tile(shape)
+    group = min(power_of_two_within(balanced * math.sqrt(2)), _LARGEST_GROUP, rows)
+    queries = min(sizes.query_tile, power_of_two_within(sizes.minima * group / n_rows))
+    return Plan(k, group, opened, candidates, bfloat16, queries, rows, *sizes[3:])
+
+
+def row_tile(shape: tuple[int, ...]) -> int:
+    """Rows are padded to a multiple of this, so it is a small share of them."""
+    sizes = _CPU if devices.on_cpu() else _ACCELERATOR
+    limit = min(sizes.row_tile, max(shape[0] / 8, 64), 32 * sizes.gathered / shape[1])
+    return power_of_two_within(limit)
+
+
+def bfloat16_pays(metric: Metric, shape: tuple[int, ...]) -> bool:
+    is_large = shape[1] >= _BFLOAT16_FROM_FEATURES and math.prod(shape) >= _BFLOAT16_FROM_VALUES
+    return is_large and score_power(metric) == 2
+
+
+def has_bfloat16() -> bool:
+    """Whether the default device multiplies bfloat16 faster than float32."""
+    if devices.on_cpu():
+        return _cpu_has_bfloat16()
+    device = jax.default_device.value
+    device = device if isinstance(device, jax.Device) else jax.local_devices(backend=device)[0]
+    major = str(getattr(device, "compute_capability", "")).partition(".")[0]
+    return device.platform == "tpu" or (major.isdigit() and int(major) >= 8)
+
+
+@functools.cache
+def _cpu_has_bfloat16() -> bool:
+    description = Path("/proc/cpuinfo")
+    return description.exists() and "avx512_bf16" in description.read_text()
+
+
+def power_of_two_within(limit: float) -> int:
+    return power_of_two(max(int(limit), 1) + 1) // 2

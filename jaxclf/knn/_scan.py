@@ -1,0 +1,212 @@
+"""Sketch the rows, and score them against queries in float32 or bfloat16."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxclf._core import devices
+from jaxclf._core.products import matmul
+from jaxclf._core.sharding import map_shards
+from jaxclf._core.tiling import pad_rows, round_up
+from jaxclf.knn._backend import (
+    Array,
+    in_tiles,
+    members,
+    namespace,
+    product,
+)
+from jaxclf.knn._bound import (
+    NO_ROW,
+    Sketch,
+    centre_and_scale,
+    inspect,
+    narrowed,
+    offsets,
+    project,
+    score_power,
+    to_bfloat16,
+)
+from jaxclf.knn._metrics import Metric
+from jaxclf.knn._plan import Plan, bfloat16_pays, row_tile
+
+# The most features added to a tile of differences in one pass over it.
+_FEATURES_PER_PASS = 16
+
+
+@dataclasses.dataclass(frozen=True)
+class Table:
+    """The rows of one device, as the search reads them."""
+
+    metric: Metric
+    rows: Array
+    sketch: Any
+    mask: Array | None = None
+    kept: Array | None = None
+    """The `points` of all the rows and their padding; otherwise they are made when needed."""
+
+    def points(self, groups: Array, size: int, narrow: bool = False) -> Array:
+        """The sketches of the `members` of ``groups``, with their offsets as a last column."""
+        sketch = self.sketch
+        if self.kept is not None:
+            width = self.kept.shape[1]
+            points = self.kept.reshape(-1, size * width).take(groups, axis=0, mode="clip")
+            points = points.reshape(*groups.shape[:-1], -1, width)
+            if not narrow:
+                return points
+        indices = members(groups, size)
+        if self.kept is not None:
+            sketched, is_row = points[..., :-1], points[..., -1] < NO_ROW
+        else:
+            sketched = project(self.metric, sketch.centre, sketch.scale, self.take(indices))
+            is_row = self.holds(indices)
+        squares = (sketch.narrow_squares if narrow else sketch.squares).take(indices, mode="clip")
+        last = jnp.where(is_row, offsets(self.metric, squares), NO_ROW)
+        return jnp.concatenate([sketched, last[..., None]], axis=-1)
+
+    def take(self, indices: Array) -> Array:
+        return self.rows.take(indices, axis=0, mode="clip")
+
+    def holds(self, indices: Array) -> Array:
+        is_row = indices < len(self.rows)
+        return is_row if self.mask is None else is_row & self.mask.take(indices, mode="clip")
+
+
+@functools.partial(jax.jit, static_argnames="metric")
+def fit_sketch(rows: jax.Array, metric: Metric) -> Sketch | None:
+    if score_power(metric) is None:
+        return None
+    rows = lax.stop_gradient(rows)
+    centre, scale = centre_and_scale(metric, rows)
+
+    def inspect_shard(_: Any, rows: Array, centre: Array, scale: Array) -> Any:
+        def inspect_tile(indices: Array) -> Any:
+            tile = rows.take(indices, axis=0, mode="clip")
+            sketched = project(metric, centre, scale, tile)
+            found = inspect(metric, scale, tile, sketched)
+            return jnp.stack(found + (narrowed(sketched) if can_narrow else ()), axis=1)
+
+        return in_tiles(inspect_tile, (jnp.arange(len(rows)),), row_tile(rows.shape))
+
+    can_narrow = bfloat16_pays(metric, rows.shape)
+    found = map_shards(inspect_shard, rows, centre, scale).reshape(len(rows), -1)
+    most = found.max(axis=0)
+    narrow = (found[:, 2], jnp.sqrt(most[3])) if can_narrow else ()
+    return Sketch(centre, scale, found[:, 0], jnp.sqrt(most[0]), most[1] == 0, *narrow)
+
+
+def scan(table: Table, queries: Array, plan: Plan) -> Array:
+    """The lowest score of each group of rows, as (queries, groups)."""
+    p, n_queries = score_power(table.metric), len(queries)
+    # A CPU reduces fastest across the queries, and a GPU would have to transpose for that.
+    by_row = devices.on_cpu()
+    scores = _product_scorer(queries, plan, by_row) if p == 2 else _gap_scorer(queries, p, by_row)
+
+    def reduce(points: Array) -> Array:
+        if by_row:
+            return scores(points).reshape(-1, plan.group, n_queries).min(axis=1)
+        return scores(points).reshape(n_queries, -1, plan.group).min(axis=2)
+
+    if namespace(queries) is np:
+        tile = plan.row_tile * max(2**19 // (plan.row_tile * n_queries), 1)
+        return in_tiles(reduce, (table.kept,), tile).T
+
+    def reduce_tile(number: Array) -> Array:
+        return reduce(table.points(jnp.reshape(number, 1), plan.row_tile, plan.bfloat16))
+
+    if table.kept is not None:  # for NumPy, which selects from them in any layout
+        tiles = jnp.arange(len(table.kept) // plan.row_tile)
+        return lax.map(reduce_tile, tiles).reshape(-1, n_queries).T
+
+    def add_tile(number: Array, negated: Array) -> Array:
+        found = -reduce_tile(number).T if by_row else -reduce_tile(number)
+        return lax.dynamic_update_slice_in_dim(negated, found, number * per_tile, axis=1)
+
+    # They are stored as `top_k` reads them, so that XLA need make no copy.
+    n_tiles, per_tile = -(-len(table.rows) // plan.row_tile), plan.row_tile // plan.group
+    return -lax.fori_loop(0, n_tiles, add_tile, jnp.empty((n_queries, n_tiles * per_tile), "f"))
+
+
+def _product_scorer(queries: Array, plan: Plan, by_row: bool) -> Callable[[Array], Array]:
+    """Scores ‖x‖² - 2x·q, or -2x·q where the offsets are 0."""
+    factors = (-2 * to_bfloat16(queries)).astype("bfloat16") if plan.bfloat16 else _factors(queries)
+    factors = factors.T.copy() if by_row else factors
+
+    def scores(points: Array) -> Array:
+        if namespace(points) is np:
+            return points @ factors
+        rows = to_bfloat16(points[:, :-1]).astype("bfloat16") if plan.bfloat16 else points
+        last = points[:, -1]
+        found = matmul(*((rows, factors) if by_row else (factors, rows.T)), jnp.float32)
+        if by_row:  # fused with its reduction, a CPU would allocate fresh pages for every tile
+            found = lax.optimization_barrier(found).reshape(-1, plan.group, len(queries))
+            last = last.reshape(-1, plan.group, 1)
+        return found + last if plan.bfloat16 else found
+
+    return scores
+
+
+def _gap_scorer(queries: Array, p: Any, by_row: bool) -> Callable[[Array], Array]:
+    """Scores Σ|x - q|^p, or the largest difference, a few features at a time."""
+    xp = namespace(queries)
+    row_axis, query_axis = (1, 0) if by_row else (0, 1)
+    larger = np.maximum if xp is np else lambda a, b: jnp.where(a > b, a, b)  # skips tests for NaN
+
+    def add_features(found: Array, features: tuple[Array, Array]) -> Array:
+        for x, q in zip(*features, strict=True):
+            term = _term(xp.expand_dims(x, row_axis) - xp.expand_dims(q, query_axis), p)
+            found = found + term if p < math.inf else larger(found, term)
+        return found
+
+    def in_passes(points: Array) -> Array:
+        # XLA would merge a single pass into the reduction, and then not vectorise it.
+        n_passes = max(-(-points.shape[1] // _FEATURES_PER_PASS), 2)
+        features = pad_rows(points.T, round_up(points.shape[1], n_passes))
+        return features.reshape(n_passes, -1, len(points))
+
+    def scores(points: Array) -> Array:
+        shape = len(points), len(queries)
+        found = xp.zeros(shape if by_row else shape[::-1], xp.float32)
+        if xp is np:
+            found = add_features(found, (points[:, :-1].T, queries.T.copy()))
+        else:
+            passes = in_passes(points[:, :-1]), in_passes(queries)
+            found = lax.scan(lambda *step: (add_features(*step), None), found, passes)[0]
+        return _capped(found, xp.expand_dims(points[:, -1], row_axis))
+
+    return scores
+
+
+def own_scores(metric: Metric, points: Array, queries: Array) -> Array:
+    """Each query's float32 scores for its own (queries, rows) ``points``."""
+    p = score_power(metric)
+    if p == 2:
+        return product(points, _factors(queries)[..., None])[..., 0]
+    terms = _term(points[..., :-1] - queries[:, None], p)
+    return _capped(terms.max(axis=2) if p == math.inf else terms.sum(axis=2), points[..., -1])
+
+
+def _factors(queries: Array) -> Array:
+    xp = namespace(queries)
+    return xp.concatenate([-2 * queries, xp.ones_like(queries[:, :1])], axis=1)
+
+
+def _term(gaps: Array, p: Any) -> Array:
+    xp, sizes = namespace(gaps), abs(gaps)
+    if p in (1, math.inf):
+        return sizes
+    # XLA vectorises exp and log, but not a fractional power.
+    return (
+        math.prod([sizes] * (int(p) - 1), start=sizes) if p % 1 == 0 else xp.exp(p * xp.log(sizes))
+    )
+
+
+def _capped(scores: Array, last: Array) -> Array:
+    """A sum of powers that overflows must not look like `NO_ROW`."""
+    return namespace(scores).minimum(scores, NO_ROW / 4) + last
