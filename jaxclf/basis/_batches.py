@@ -1,6 +1,5 @@
 """Rows arranged in batches and shards, and sums over a batch that never hold rows × units."""
 
-import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -9,7 +8,6 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxclf._core import devices
-from jaxclf._core.products import matmul, row_products
 from jaxclf._core.sharding import map_shards
 from jaxclf._core.tiling import pad_rows, power_of_two, round_up
 from jaxclf._core.types import Numeric
@@ -23,8 +21,6 @@ GPU_TILE_VALUES = 2**26
 WIDE_TILE_VALUES = 2**23
 # Narrower tiles make poor matrix products, however wide the model is.
 SMALLEST_TILE = 64
-# From this many features, a CPU forms D X faster when D is first transposed.
-TRANSPOSED_FROM = 512
 
 
 class Batches(NamedTuple):
@@ -77,12 +73,7 @@ def _tile_loss(params: Params, X: Array, y: Array, weights: Array) -> Array:
 
 
 def _tile_gradient(params: Params, X: Array, y: Array, weights: Array) -> tuple[Array, Params]:
-    value, slope = network.backpropagate(params, row_products(params.V, X), y, weights)
-    D = slope.V
-    if X.shape[1] >= TRANSPOSED_FROM and devices.on_cpu():
-        # XLA's CPU backend then picks a product that divides wide rows better among its threads.
-        D = lax.optimization_barrier(D.T).T
-    return value, dataclasses.replace(slope, V=matmul(D, X))
+    return network.backpropagate(params, X, y, weights)[:2]
 
 
 def _sum_over_rows(

@@ -1,9 +1,11 @@
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
 
+from jaxclf import basis
 from jaxclf._core import devices
 from jaxclf._core.devices import working_on
 from jaxclf._core.tiling import aligned_empty
@@ -33,6 +35,23 @@ def test_answers_match_the_formula_despite_an_offset(fitted, n_rows, atol):
     assert_allclose(model.predict_log_proba(X), np.log(expected), atol=atol)
     assert_allclose(model.decision_function(X), oracles.decisions(model.params_, X), atol=atol)
     assert_allclose(model.transform(X), oracles.features(model.params_, X), atol=atol)
+
+
+@pytest.mark.parametrize("activation", ["tanh", "sigmoid", "relu", "softplus"])
+def test_small_queries_compile_nothing_and_match_the_pure_function(activation, x64, caplog):
+    params, X, _, _ = random_problem(0, 4, activation=activation, scale=30)
+    predictor = Predictor(params, Scaling(np.zeros(3), np.ones(3)))
+    with jax.log_compiles():
+        answers = predictor.answer("probabilities", X)
+    assert "Compiling" not in caplog.text
+    assert_allclose(answers, basis.predict_proba(params, X), atol=1e-9)
+
+
+def test_a_custom_activation_answers_any_number_of_queries():
+    params, X, _, _ = random_problem(0, activation=(jnp.sin, jnp.cos))
+    with working_on(None):
+        answers = Predictor(params, Scaling(np.ones(3), np.ones(3))).answer("decisions", X)
+    assert_allclose(answers, params.b + np.sin(params.c + X @ params.V.T) @ params.w)
 
 
 def astride_the_boundary(model, inside, outside):

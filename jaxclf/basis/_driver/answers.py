@@ -1,4 +1,4 @@
-"""The compiled part of prediction: each kind of answer, in float64 or in checked float32."""
+"""Each kind of answer: compiled in checked float32, or by NumPy in float64."""
 
 import dataclasses
 import functools
@@ -19,7 +19,7 @@ from jaxclf.basis._driver.scaling import Scaling, unfold, weighted_sums
 from jaxclf.basis._params import Params
 
 # From the hidden values and the scores to each kind of answer.
-_KINDS: dict[str, Callable[[Array, Array], Array]] = {
+_KINDS: dict[str, Callable[[Any, Any], Any]] = {
     "features": lambda T, F: T.T,
     "decisions": lambda T, F: network.decisions(F),
     "winners": lambda T, F: network.winners(F),
@@ -81,7 +81,8 @@ def in_single(kind: str, single: Single, centre: Array, chunk: Chunk) -> tuple[A
     def on_tile(raw: Array) -> tuple[Array, Array]:
         # Centred before rounding, which would lose a small spread at a large offset.
         X = (raw.astype(exact) - centre.astype(exact)).astype(jnp.float32)
-        answers, F = _answer(kind, single.params, project(single.params.V, X))
+        T = network.features(single.params, project(single.params.V, X))
+        answers, F = _from_hidden(kind, single.params, T)
         norms = jnp.sqrt(jnp.sum((X * factor) ** 2, axis=1 - row_axis))
         return answers, _in_doubt(F, single.error + single.error_per_norm * norms)
 
@@ -97,20 +98,11 @@ def from_single(kind: str, single: Single, projected: Array, errors: Array) -> t
     return answers, _in_doubt(F, single.error + errors)
 
 
-@functools.partial(jax.jit, static_argnames="kind")
-def in_double(kind: str, params: Params, centre: Array, X: Array) -> Array:
-    """The answers of ``params``, which are for centred rows."""
-    return _answer(kind, params, row_products(params.V, X - centre))[0]
-
-
-@functools.partial(jax.jit, static_argnames="kind")
-def from_double(kind: str, params: Params, projected: Array) -> Array:
-    """The same from ``projected`` = X Vᵀ."""
-    return _answer(kind, params, projected.T)[0]
-
-
-def _answer(kind: str, params: Params, projected: Array) -> tuple[Array, Array]:
-    return _from_hidden(kind, params, network.hidden(params, projected)[1])
+def in_double(kind: str, params: Params, projected: np.ndarray) -> Any:
+    """The answers in NumPy, from ``projected`` = X Vᵀ."""
+    with np.errstate(over="ignore"):
+        T = np.asarray(unit(params.activation).value(projected + params.c))
+        return _KINDS[kind](T.T, (T @ params.w + params.b).reshape(len(T), -1).T)
 
 
 def _from_hidden(kind: str, params: Params, T: Array) -> tuple[Array, Array]:

@@ -29,6 +29,8 @@ class Data(NamedTuple):
     weights: np.ndarray
     rows: np.ndarray
     stays_sparse: bool = False
+    capacity: int = 0
+    """The least rows that a table has room for, so that a subset can reuse the compiled code."""
 
     @property
     def total_weight(self) -> float:

@@ -125,7 +125,9 @@ def _suits_lbfgs(settings: Settings, data: Data) -> bool:
 
 def _suits_spread(settings: Settings) -> bool:
     # A unit with a large offset starts nearly flat, and for ReLU dead; few units cannot spare it.
-    return settings.n_hidden > FEW_UNITS and settings.activation in ("tanh", "sigmoid", "softplus")
+    # Nor can L-BFGS, which unlike Adam does not enlarge the steps of units with a small gradient.
+    is_smooth = settings.activation in ("tanh", "sigmoid", "softplus")
+    return is_smooth and settings.n_hidden > FEW_UNITS and settings.solver != "lbfgs"
 
 
 def _filled(settings: Settings, **values: Any) -> Settings:

@@ -35,9 +35,8 @@ class DenseTable(Table):
     ):
         super().__init__(data, batch_size, n_classes, dtype, 1 if mesh is None else mesh.size)
         X = aligned_empty((*self._rows.shape, data.X.shape[1]), self.dtype)
-        X[:, self.n_batches :] = 0
         for rows, target in zip(self._rows, X, strict=True):
-            used = slice(self.n_batches)
+            used = slice(self.n_batches)  # no step reads the spare ones
             _copy_scaled(data, scaling, rows[used].ravel(), target[used].reshape(-1, X.shape[-1]))
         self._batches = place_rows(Batches(X, self._y, self._weights), mesh)
 

@@ -60,7 +60,6 @@ class Predictor:
         self._params = params
         self._scaling = scaling
         self._sizes = CPU if devices.on_cpu() else GPU
-        self._centre = jax.device_put(scaling.centre)
         self._suits_single = _answers.suits_single(params, scaling)
 
     def answer(self, kind: str, X: Rows) -> np.ndarray:
@@ -114,17 +113,22 @@ class Predictor:
     def _precisely(self, kind: str, X: Rows, dtype: np.dtype) -> np.ndarray:
         _require_finite(X)
 
-        def on_dense(first: int, height: int) -> Array:
-            rows = dense(X[first : first + height]).astype(np.float64, copy=False)
-            return _answers.in_double(kind, self._double, self._centre, pad_rows(rows, height))
-
-        def on_sparse(first: int, height: int) -> Array:
-            directions, rest = self._sparse_double
-            chunk = sparse_chunk_of(X, first, height, np.float64)
-            return _answers.from_double(kind, rest, chunk @ directions)
-
         stays_sparse = is_thin(X, CELLS_PER_VALUE)
-        return self._in_chunks(on_sparse if stays_sparse else on_dense, X, dtype, stays_sparse)
+
+        def on_chunk(first: int, height: int) -> Array:
+            if stays_sparse:
+                params = self._sparse_double
+                rows = sparse_chunk_of(X, first, min(height, X.shape[0] - first), np.float64)
+            else:
+                params = self._double
+                rows = np.asarray(dense(X[first : first + height])) - self._scaling.centre
+            with np.errstate(over="ignore"):
+                projected = rows @ params.V.T
+            if not isinstance(params.activation, str):  # JAX compiles it for each shape
+                projected = pad_rows(projected, height)
+            return _answers.in_double(kind, params, projected)
+
+        return self._in_chunks(on_chunk, X, dtype, stays_sparse)
 
     def _in_chunks(
         self, function: Callable[[int, int], Array], X: Rows, dtype: np.dtype, stays_sparse: bool
@@ -144,7 +148,7 @@ class Predictor:
             return np.asarray(function(first, height))[:count]
 
         firsts = range(0, n_rows, full)
-        threads = min(len(firsts), self._sizes.threads, devices.cores())
+        threads = min(len(firsts), self._sizes.threads, devices.cores()) if n_rows > full else 0
         with thread_map(run, firsts, threads if threads > 1 else 0) as parts:
             for first, part in zip(firsts, parts, strict=True):
                 if first == 0:
@@ -172,13 +176,12 @@ class Predictor:
     @functools.cached_property
     def _double(self) -> Params:
         centre = self._scaling.centre
-        return jax.device_put(unfold(self._params, Scaling(centre, np.ones_like(centre))))
+        return unfold(self._params, Scaling(centre, np.ones_like(centre)))
 
     @functools.cached_property
-    def _sparse_double(self) -> tuple[np.ndarray, Params]:
-        """Vᵀ as SciPy reads it, and the other parameters on the device."""
-        rest = dataclasses.replace(self._params, V=None)
-        return np.ascontiguousarray(self._params.V.T), jax.device_put(rest)
+    def _sparse_double(self) -> Params:
+        """With V stored by column, as SciPy reads it."""
+        return dataclasses.replace(self._params, V=np.asfortranarray(self._params.V))
 
 
 def _require_finite(X: Rows) -> None:

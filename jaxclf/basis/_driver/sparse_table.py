@@ -138,8 +138,8 @@ def _stacked(starts: list[np.ndarray]) -> np.ndarray:
 def _backpropagate(
     params: Params, projected: Array, y: Array, weights: Array
 ) -> tuple[Array, Params, Array]:
-    value, slope = network.backpropagate(params, projected.T, y, weights)
-    return value, dataclasses.replace(slope, V=None), slope.V.T
+    value, slope, D = network.backpropagate(params, None, y, weights, projected.T)
+    return value, slope, D.T
 
 
 @functools.partial(jax.jit, static_argnames="solver")

@@ -27,7 +27,7 @@ class Table(abc.ABC):
     """The rows, if they are on the device."""
 
     def __init__(self, data: Data, batch_size: int, n_classes: int, dtype: Any, n_shards: int = 1):
-        padded = bucket(len(data.rows), SMALLEST_TILE)
+        padded = bucket(max(len(data.rows), data.capacity), SMALLEST_TILE)
         size = min(batch_size, padded)
         self.n_batches = -(-len(data.rows) // size)
         self.dtype = np.dtype(dtype)

@@ -86,7 +86,8 @@ def train(
     epochs = Epochs(table, settings, data.total_weight, params, moments, monitor)
     # Choosing among starts takes every row.
     probed = table.n_batches if len(params.V) > 1 else min(table.n_batches, PROBED_BATCHES)
-    first_costs = table.mean_cost(epochs.state.params, epochs.l2, probed)
+    # With one batch, the first step gives the cost at the start.
+    first_costs = table.mean_cost(params, epochs.l2, probed) if table.n_batches > 1 else None
 
     validation = None
     if held_out is not None:
@@ -100,7 +101,8 @@ def train(
     best = int(np.argmin(final_costs if validation is None else validation.lowest))
     # One part of a longer training may well rise a little, but not by the cost of guessing.
     is_part = previous is not None or settings.keeps_moments
-    ceiling = first_costs[best] + (math.log(n_classes) if is_part else 0)
+    first_cost = (epochs.costs[0] if first_costs is None else first_costs)[best]
+    ceiling = first_cost + (math.log(n_classes) if is_part else 0)
     if not final_costs[best] <= min(ceiling, np.finfo(job.dtype).max):
         status = Status.DIVERGED
 
@@ -156,7 +158,7 @@ class _Job(NamedTuple):
         if not self.settings.standardize:
             return scaling.identity(data.X.shape[1])
         standard = scaling.standard(data, self.settings.is_stream)
-        sample = data._replace(rows=data.rows[:TRIAL_ROWS])
+        sample = data._replace(rows=data.rows[:TRIAL_ROWS], capacity=len(data.rows))
         if self.settings.is_stream or len(sample.rows) <= self.n_classes:
             return standard
         robust = scaling.robust(standard, data)
@@ -178,7 +180,7 @@ class _Job(NamedTuple):
             )
             trial = Epochs(table, brief, data.total_weight, params, [], self.monitor)
             trial.run(None, rng)
-            table = self.tabulate(held_out, scale, VALIDATION_BATCH)
+            table = self.tabulate(held_out, scale, brief.batch_size)
             return table.mean_cost(trial.state.params, 0.0, table.n_batches).min()
 
         wins = held_out_loss(robust.scaling) < TRIAL_MARGIN * held_out_loss(standard.scaling)
