@@ -96,6 +96,7 @@ def test_batches_estimate_the_whole_cost_without_bias():
     assert_allclose(np.mean(costs), oracles.cost(params, X, y, 0.5, weights), rtol=1e-5)
 
 
+@pytest.mark.filterwarnings("ignore:The fit ended")
 def test_new_values_compile_nothing_and_a_huge_step_diverges(monkeypatch):
     params, X, y, _ = random_problem(0)
     options = {"optimizer": optax.sgd, "steps": 30}

@@ -134,7 +134,7 @@ def test_many_sparse_rows_get_float64s_labels_and_are_checked():
     labels = model.predict(X)
     close = astride_the_boundary(model, *(X[labels == label][:20].toarray() for label in (0, 1)))
     rows = np.concatenate([close, X[:199].toarray(), 1e60 * X[[0]].toarray()])
-    repeats = np.arange(2**14 - 99) % len(rows)
+    repeats = np.arange(2**16 - 99) % len(rows)
     queries = sparse.csr_array(rows)[repeats]
     expected = oracles.probabilities(model.params_, rows)[repeats]
     assert_array_equal(model.predict(queries), expected.argmax(axis=1))
@@ -146,7 +146,7 @@ def test_many_sparse_rows_get_float64s_labels_and_are_checked():
 
 @pytest.mark.parametrize("offset", [0, 2e4])
 def test_few_units_answer_full_sparse_rows_as_accurately_at_an_offset(offset):
-    params, X, _, _ = random_problem(0, 2, (8192, 200, 4), scale=0.1)
+    params, X, _, _ = random_problem(0, 2, (40_000, 200, 4), scale=0.1)
     scaling = Scaling(offset * np.eye(200)[0], np.ones(200))
     params, X = fold(params, scaling), X + scaling.centre
     with working_on(None):

@@ -51,6 +51,12 @@ class DenseTable(Table):
         )
         return state, np.asarray(costs).T[:count]
 
+    def probe(self, solver: str, state: State, l2: float, n_batches: int) -> np.ndarray:
+        if solver == "lbfgs" or n_batches > MOST_STEPS_A_CALL:
+            return super().probe(solver, state, l2, n_batches)
+        # Steps of size 0 give the costs, and save compiling a second program.
+        return self.advance(solver, state, np.arange(n_batches), np.zeros(n_batches), l2)[1].mean(0)
+
     def mean_cost(self, params: Params, l2: float, n_batches: int) -> np.ndarray:
         costs = _mean_cost(params, self._batches, np.int32(n_batches), self.dtype.type(l2))
         return np.asarray(costs)

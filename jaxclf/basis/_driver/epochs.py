@@ -40,15 +40,20 @@ class Epochs:
         self._settings = settings
         self._monitor = monitor
         # The table gives the mean cost, whereas l2 and a plain step refer to the sum.
-        self.l2 = settings.l2 / (settings.weight_seen or total_weight)
+        self._l2 = settings.l2 / (settings.weight_seen or total_weight)
         rate = settings.learning_rate
         self._step_size = {"adam": rate, "gd": rate * total_weight, "lbfgs": 1.0}[settings.solver]
         if moments:
             state = resumed(settings.solver, params, [np.array(leaf)[None] for leaf in moments])
         else:
-            state = table.start(settings.solver, params, self.l2)
+            state = table.start(settings.solver, params, self._l2)
         self.state = state
         self.costs: list[np.ndarray] = []
+
+    def cost_of(self, params: Params, n_batches: int) -> np.ndarray:
+        """The mean cost of each start, estimated on the first ``n_batches`` batches."""
+        state = self.state._replace(params=params)
+        return self._table.probe(self._settings.solver, state, self._l2, n_batches)
 
     def run(self, validation: Validation | None, rng: np.random.Generator) -> Status:
         settings = self._settings
@@ -85,7 +90,7 @@ class Epochs:
         for budget in self._monitor.chunks(max(first_work // work, 1)):
             steps = slice(len(costs), len(costs) + min(budget, MOST_STEPS_A_CALL))
             self.state, latest = self._table.advance(
-                settings.solver, self.state, order[steps], step_sizes[steps], self.l2
+                settings.solver, self.state, order[steps], step_sizes[steps], self._l2
             )
             costs = np.concatenate([costs, latest])
             done = (len(self.costs) + len(costs) / n_batches) / settings.max_iter

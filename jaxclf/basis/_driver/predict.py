@@ -27,7 +27,7 @@ from jaxclf.basis._params import Params
 
 class Sizes(NamedTuple):
     float64_work: int
-    """Up to this many multiply-adds, predicting in float64 at once beats checking float32."""
+    """Up to this many multiply-adds, NumPy answers in a few milliseconds, with no compiling."""
     chunk_values: int
     """Features plus hidden values in one chunk of queries: enough to outweigh the call."""
     chunk_rows: int
@@ -44,8 +44,10 @@ class Sizes(NamedTuple):
     """Beyond these, memory and Python's lock set the pace. Two keep a GPU fed."""
 
 
-CPU = Sizes(2**22, 2**21, 2**15, 2**17, 2**9, 2**19, 0.05, 8)
+CPU = Sizes(2**25, 2**21, 2**15, 2**17, 2**9, 2**19, 0.05, 8)
 GPU = Sizes(2**26, 2**28, 2**17, 2**28, 2**17, 2**28, math.inf, 2)
+# The multiply-adds that take NumPy as long as one activation.
+ACTIVATION_WORK = 32
 # Queries need no ∂V, so wide ones gain more from the cache than they lose in the product.
 SMALLEST_QUERY_TILE = 32
 # Centring adds no accuracy to columns whose centres are within so many deviations of 0.
@@ -77,7 +79,9 @@ class Predictor:
             size = dtype.itemsize * X.shape[0] * len(self._params.c)
             require_memory(size, "The features", "Transform fewer rows at once, or lower n_hidden.")
         values = X.nnz if is_thin(X, CELLS_PER_VALUE) else X.shape[0] * X.shape[1]
-        work = values * len(self._params.c) + X.shape[0] * self._params.w.size
+        work = (values + ACTIVATION_WORK * X.shape[0]) * len(self._params.c) + X.shape[
+            0
+        ] * self._params.w.size
         if work <= self._sizes.float64_work or not self._suits_single:
             return self._precisely(kind, X, dtype)
         doubtful = np.empty(X.shape[0], bool)

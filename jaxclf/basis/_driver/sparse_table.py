@@ -51,10 +51,6 @@ class SparseTable(Table):
     def step_work(self, params: Params) -> int:
         return self.batch_size * (params.c.size * self._width + params.w.size)
 
-    def start(self, solver: str, params: Params, l2: float) -> State:
-        shapes = jax.eval_shape(jax.vmap(SOLVERS[solver].init), params)
-        return State(params, jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), shapes))
-
     def advance(
         self, solver: str, state: State, order: np.ndarray, step_sizes: np.ndarray, l2: float
     ) -> tuple[State, np.ndarray]:

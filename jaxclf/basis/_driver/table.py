@@ -45,9 +45,15 @@ class Table(abc.ABC):
         return self.batch_size * (params.V.size + params.w.size)
 
     def start(self, solver: str, params: Params, l2: float) -> State:
-        # Only a line search reads the rows, so other solvers compile once for all their sizes.
-        batches = self._batches if solver == "lbfgs" else None
-        return _start(solver, params, batches, self.dtype.type(l2))
+        if solver == "lbfgs":
+            return _start(solver, params, self._batches, self.dtype.type(l2))
+        # The other optimizers start from zeros, which need no compiled code.
+        shapes = _start.eval_shape(solver, params, None, None).opt_state
+        return State(params, jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), shapes))
+
+    def probe(self, solver: str, state: State, l2: float, n_batches: int) -> np.ndarray:
+        """`mean_cost` of the parameters in ``state``, for a table that is also trained on."""
+        return self.mean_cost(state.params, l2, n_batches)
 
     @abc.abstractmethod
     def advance(

@@ -87,7 +87,7 @@ def train(
     # Choosing among starts takes every row.
     probed = table.n_batches if len(params.V) > 1 else min(table.n_batches, PROBED_BATCHES)
     # With one batch, the first step gives the cost at the start.
-    first_costs = table.mean_cost(params, epochs.l2, probed) if table.n_batches > 1 else None
+    first_costs = epochs.cost_of(params, probed) if table.n_batches > 1 else None
 
     validation = None
     if held_out is not None:
@@ -96,7 +96,7 @@ def train(
     status = epochs.run(validation, rng)
 
     params = epochs.state.params if validation is None else validation.best
-    final_costs = table.mean_cost(params, epochs.l2, probed)
+    final_costs = epochs.cost_of(params, probed)
     final_costs = np.where(np.isnan(final_costs), np.inf, final_costs)
     best = int(np.argmin(final_costs if validation is None else validation.lowest))
     # One part of a longer training may well rise a little, but not by the cost of guessing.
@@ -181,7 +181,7 @@ class _Job(NamedTuple):
             trial = Epochs(table, brief, data.total_weight, params, [], self.monitor)
             trial.run(None, rng)
             table = self.tabulate(held_out, scale, brief.batch_size)
-            return table.mean_cost(trial.state.params, 0.0, table.n_batches).min()
+            return table.probe(brief.solver, trial.state, 0.0, table.n_batches).min()
 
         wins = held_out_loss(robust.scaling) < TRIAL_MARGIN * held_out_loss(standard.scaling)
         return robust if wins else standard
