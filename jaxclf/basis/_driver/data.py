@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
 import numpy as np
-from scipy import sparse
 
 from jaxclf._core import devices
 from jaxclf._core.threads import thread_map
@@ -12,10 +11,9 @@ from jaxclf._core.types import Rows
 
 T = TypeVar("T")
 
-# Values that the host works on at once, to stay in cache.
-TILE_VALUES = 2**17
-# The same for sparse rows, since SciPy holds Python's lock for a while each time it picks some.
-SPARSE_TILE_VALUES = 2**19
+# Values that the host works on at once: few enough for the cache, and enough that threads seldom
+# wait for Python's lock.
+TILE_VALUES = 2**19
 # Memory bounds the work on tiles, so few threads help; each needs some tiles to repay its start.
 MOST_THREADS = 4
 TILES_PER_THREAD = 3
@@ -64,7 +62,7 @@ def hold_out(data: Data, fraction: float, rng: np.random.Generator) -> tuple[Dat
 
 def map_row_tiles(function: Callable[[slice], T], X: Rows, n_rows: int) -> list[T]:
     """``function`` of each slice of ``n_rows`` rows like those of ``X``, on threads."""
-    height = max((SPARSE_TILE_VALUES if sparse.issparse(X) else TILE_VALUES) // X.shape[1], 1)
+    height = max(TILE_VALUES // X.shape[1], 1)
     parts = [slice(first, first + height) for first in range(0, n_rows, height)]
     threads = min(len(parts) // TILES_PER_THREAD, MOST_THREADS)
     threads = threads and min(threads, devices.cores())

@@ -34,8 +34,8 @@ PROBED_BATCHES = 16
 VALIDATION_BATCH = 2048
 # A trial of two scalings uses this many rows, and holds out a quarter.
 TRIAL_ROWS = 2700
-# The robust scaling must bring the held-out loss below this share of the standard one's.
-TRIAL_MARGIN = 0.9
+# The robust scaling must lower the held-out loss by this over √rows, which chance seldom does.
+TRIAL_MARGIN = 1.5
 
 
 class Outcome(NamedTuple):
@@ -183,8 +183,8 @@ class _Job(NamedTuple):
             table = self.tabulate(held_out, scale, brief.batch_size)
             return table.probe(brief.solver, trial.state, 0.0, table.n_batches).min()
 
-        wins = held_out_loss(robust.scaling) < TRIAL_MARGIN * held_out_loss(standard.scaling)
-        return robust if wins else standard
+        gain = held_out_loss(standard.scaling) - held_out_loss(robust.scaling)
+        return robust if gain > TRIAL_MARGIN / math.sqrt(len(held_out.rows)) else standard
 
     def next_scaler(self, scaler: Scaler, data: Data, rows_seen: int) -> Scaler:
         if not self.settings.standardize:
