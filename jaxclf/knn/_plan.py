@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 import jax
 
 from jaxclf._core import devices
-from jaxclf._core.tiling import power_of_two
+from jaxclf._core.tiling import power_of_two, round_up
 from jaxclf.knn._bound import score_power
 from jaxclf.knn._metrics import Metric
 
@@ -31,7 +31,7 @@ _ACCELERATOR = _Sizes(query_tile=2048, row_tile=2**15, minima=2**27, gathered=2*
 # Rescoring a row costs about (features + _ROW_COST) units, and selecting among a group's minimum
 # _GROUP_COST. The group size balances the two.
 _ROW_COST = 25
-_GROUP_COST = 8
+_GROUP_COST = 6
 _TOP_K_GROUP_COST = 16
 _LARGEST_GROUP = 128
 # With fewer features or coordinates, the products are too small a share for bfloat16 to pay.
@@ -64,20 +64,21 @@ def plan_for(
     bfloat16 = runs_in != "numpy" and bfloat16_pays(metric, shape) and has_bfloat16()
     # Enough to spare that the bound nearly always decides.
     candidates = k + 3 + k // 32
-    opened = k + 8 + k // 3 if bfloat16 else candidates
+    opened = k + 4 + k // 4 if bfloat16 else candidates
     group_cost = _TOP_K_GROUP_COST if runs_in == "jax" else _GROUP_COST
     balanced = math.sqrt(group_cost * n_rows / (opened * (n_features + _ROW_COST)))
     rows = row_tile(shape)
-    group = min(power_of_two_within(balanced * math.sqrt(2)), _LARGEST_GROUP, rows)
+    group = math.gcd(power_of_two_within(balanced * math.sqrt(2)), _LARGEST_GROUP, rows)
     queries = min(sizes.query_tile, power_of_two_within(sizes.minima * group / n_rows))
     return Plan(k, group, opened, candidates, bfloat16, queries, rows, *sizes[3:])
 
 
 def row_tile(shape: tuple[int, ...]) -> int:
-    """Rows are padded to a multiple of this, so it is a small share of them."""
+    """Rows are padded to a multiple of this, so a few tiles share them evenly."""
     sizes = _CPU if devices.on_cpu() else _ACCELERATOR
-    limit = min(sizes.row_tile, max(shape[0] / 8, 64), 32 * sizes.gathered / shape[1])
-    return power_of_two_within(limit)
+    most = max(power_of_two_within(min(sizes.row_tile, 32 * sizes.gathered / shape[1])), 32)
+    n_tiles = -(-shape[0] // most)
+    return most if n_tiles > 16 else min(round_up(-(-shape[0] // n_tiles), 32), most)
 
 
 def bfloat16_pays(metric: Metric, shape: tuple[int, ...]) -> bool:

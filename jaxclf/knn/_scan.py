@@ -38,6 +38,9 @@ from jaxclf.knn._plan import Plan, bfloat16_pays, row_tile
 
 # The most features added to a tile of differences in one pass over it.
 _FEATURES_PER_PASS = 16
+# OpenBLAS multiplies small matrices without clearing the result first. With up to so many features,
+# that is worth taking a tile's rows so many at a time.
+_FEW_FEATURES, _FEW_ROWS = 48, 32
 
 
 @dataclasses.dataclass(frozen=True)
@@ -140,7 +143,8 @@ def _product_scorer(queries: Array, plan: Plan, by_row: bool) -> Callable[[Array
 
     def scores(points: Array) -> Array:
         if namespace(points) is np:
-            return points @ factors
+            is_narrow = len(factors) <= _FEW_FEATURES and len(queries) >= _FEW_ROWS
+            return (points.reshape(-1, _FEW_ROWS, len(factors)) if is_narrow else points) @ factors
         rows = to_bfloat16(points[:, :-1]).astype("bfloat16") if plan.bfloat16 else points
         last = points[:, -1]
         found = matmul(*((rows, factors) if by_row else (factors, rows.T)), jnp.float32)

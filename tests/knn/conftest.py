@@ -13,6 +13,7 @@ def route(request, monkeypatch):
     if request.param == "compiled scan":
         monkeypatch.setattr(dense, "_COMPILE_AFTER_SECONDS", 0)
         monkeypatch.setattr(dense, "_FEWEST_COMPILED_QUERIES", 0)
+        monkeypatch.setattr(dense, "_FEWEST_COMPILED_VALUES", 0)
     if request.param == "accelerator":
         monkeypatch.setattr(devices, "platform", lambda: "gpu")
 

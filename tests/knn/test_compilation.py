@@ -24,6 +24,7 @@ def test_widths_ks_and_batch_sizes_compile_nothing(compiled):
 
 def test_work_that_adds_up_compiles_one_program_for_nearby_ks_and_batches(monkeypatch, compiled):
     monkeypatch.setattr(dense, "_COMPILE_AFTER_SECONDS", 1e-4)
+    monkeypatch.setattr(dense, "_FEWEST_COMPILED_VALUES", 0)
     X, _ = draw(n_rows=3000, n_features=21)
     first = fitted(X).predict(X[:100])
     assert compiled == []
@@ -35,6 +36,7 @@ def test_work_that_adds_up_compiles_one_program_for_nearby_ks_and_batches(monkey
 
 def test_programs_for_many_widths_do_not_pile_up(monkeypatch):
     monkeypatch.setattr(dense, "_COMPILE_AFTER_SECONDS", 0)
+    monkeypatch.setattr(dense, "_FEWEST_COMPILED_VALUES", 0)
     programs, make = [], dense._Program
 
     def tracked(*arguments):

@@ -27,8 +27,9 @@ _PRODUCT_SECONDS = 5e-12
 _DIFFERENCE_SECONDS = 1e-10
 # Each compiled program holds memory maps, of which a process has a limited number.
 _PROGRAMS_KEPT = 16
-# Fewer queries at once would leave a compiled scan no faster than NumPy's.
+# With fewer queries, or for products fewer coordinates, a compiled scan is no faster than NumPy's.
 _FEWEST_COMPILED_QUERIES = 64
+_FEWEST_COMPILED_VALUES = 2**19
 # Below this, differences reach float32's subnormal numbers, which XLA reads as 0.
 _SMALLEST_FLOAT32_SCALE = 1e-20
 
@@ -85,7 +86,8 @@ def on_host(rows: np.ndarray, metric: Metric) -> Route:
         def find(queries: Rows) -> Neighbors:
             return search(table, np.asarray(dense(queries), np.float64), plan, scanner)
 
-        return Job(find, batch)
+        # XLA leaves cores idle between its steps, which two more batches in flight fill.
+        return Job(find, batch, spare_threads=2 if program and n_batches >= 8 else 0)
 
     return route
 
@@ -134,11 +136,13 @@ def _scan_kept(metric: Metric, plan: Plan, kept: jax.Array, sketch: Any, queries
 
 def _compiled_scan(table: Table, plan: Plan, batch: int, n_queries: int) -> Any:
     """None until the work done or in sight for this shape repays compiling it."""
+    is_product = _bound.score_power(table.metric) == 2
     if table.kept is None or n_queries < _FEWEST_COMPILED_QUERIES:
+        return None
+    if is_product and table.kept.size < _FEWEST_COMPILED_VALUES:
         return None
     (n_rows, width), any_k = table.kept.shape, plan._replace(k=0, opened=0, candidates=0)
     program = _program(_scan_kept, (len(table.rows), width, batch), table.metric, any_k)
-    is_product = _bound.score_power(table.metric) == 2
     pair_seconds = (width + 24) * _PRODUCT_SECONDS if is_product else width * _DIFFERENCE_SECONDS
     program.seconds_without += pair_seconds * n_rows * n_queries
     return program.call if program.seconds_without >= _COMPILE_AFTER_SECONDS else None

@@ -39,7 +39,7 @@ def without_duplicates(rows: np.ndarray, search: Callable[[np.ndarray], Route]) 
 
     def route(request: Request) -> Job:
         k = request.k
-        find, batch = distinct(Request(min(k, len(starts)), request.n_queries))
+        find, batch, _ = distinct(Request(min(k, len(starts)), request.n_queries))
         return Job(lambda queries: expand(k, *find(queries)), min(batch, HOST_VALUES // k + 1))
 
     return route

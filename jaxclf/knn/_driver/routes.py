@@ -19,6 +19,7 @@ class Job(NamedTuple):
     find: Callable[[Rows], Neighbors]
     """From a batch of queries to their neighbours, with `sort_keys` for distances."""
     batch: int
+    spare_threads: int = 0
 
 
 class Request(NamedTuple):
@@ -32,7 +33,7 @@ Route: TypeAlias = Callable[[Request], Job]
 
 
 def follow(route: Route, queries: np.ndarray, k: int) -> Neighbors:
-    find, batch = route(Request(k, len(queries)))
+    find, batch, _ = route(Request(k, len(queries)))
     return in_tiles(find, (queries,), batch)
 
 

@@ -77,10 +77,12 @@ class Searcher:
         is_large = n_queries * self.rows.shape[0] >= _THREADS_FROM_PAIRS
         threads = devices.cores() if is_large and n_queries > 1 else 0
         with devices.working_on(self._device):
-            find, most = self._route(routes.Request(k + leave_out, n_queries, ordered or leave_out))
+            find, most, spare = self._route(
+                routes.Request(k + leave_out, n_queries, ordered or leave_out)
+            )
             n_batches = -(-n_queries // (most * max(threads, 1))) * max(threads, 1)
             ends = np.unique(np.arange(n_batches + 1) * n_queries // n_batches).tolist()
-            batches = map(slice, ends, ends[1:])
+            batches, threads = map(slice, ends, ends[1:]), threads + spare
             with one_blas_thread(threads > 0), thread_map(answer, batches, threads) as results:
                 return list(results)
 
@@ -128,7 +130,7 @@ def _given_distances(X: Rows) -> routes.Route:
     every_entry = routes.exhaustively(np.asarray, X.size // X.shape[0] + 1)
 
     def route(request: routes.Request) -> routes.Job:
-        find_dense, batch = every_entry(request)
+        find_dense, batch, _ = every_entry(request)
 
         def find(matrix: Rows) -> Neighbors:
             if not sparse.issparse(matrix):
