@@ -61,7 +61,7 @@ def smallest(values: Array, count: int) -> tuple[Array, Array]:
         best, positions = _top_k(values, count)
         return jnp.sort(positions, stable=False), best[:, -1]
     n_sets = max(_SETS_PER_VALUE * count, _FEWEST_SETS)
-    if size < 3 * n_sets:
+    if size < (8 if values.flags.c_contiguous else 3) * n_sets:
         return _by_partition(np.ascontiguousarray(values), count)
     minima = values[:, : size - size % n_sets].reshape(n_rows, -1, n_sets).min(axis=1)
     bounds = np.partition(np.ascontiguousarray(minima), count - 1)[:, count - 1 : count]
@@ -133,10 +133,11 @@ def while_flagged(
     NumPy takes them all at once.
     """
     if namespace(flags) is np:
-        counts = np.count_nonzero(flags, axis=1)
+        rows, columns = np.divmod(np.flatnonzero(flags), flags.shape[1])
+        counts = np.bincount(rows, minlength=len(flags))
         is_flagged = np.arange(counts.max()) < counts[:, None]
         positions = np.zeros(is_flagged.shape, np.intp)
-        positions[is_flagged] = np.flatnonzero(flags) % flags.shape[1]
+        positions[is_flagged] = columns
         return step(state, positions, is_flagged) if positions.size else state
 
     def advance(loop: Any) -> Any:

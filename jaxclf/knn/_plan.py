@@ -69,8 +69,15 @@ def plan_for(
     balanced = math.sqrt(group_cost * n_rows / (opened * (n_features + _ROW_COST)))
     rows = row_tile(shape)
     group = math.gcd(power_of_two_within(balanced * math.sqrt(2)), _LARGEST_GROUP, rows)
-    queries = min(sizes.query_tile, power_of_two_within(sizes.minima * group / n_rows))
-    return Plan(k, group, opened, candidates, bfloat16, queries, rows, *sizes[3:])
+    # NumPy's threads take turns in Python, so that they gain from fewer, larger calls.
+    queries = sizes.query_tile * ((4 if n_rows < 2**12 else 2) if runs_in == "numpy" else 1)
+    queries = min(
+        queries, power_of_two_within(sizes.minima / max(n_rows / group, 4 * opened * group))
+    )
+    swept = min(
+        sizes.swept, power_of_two_within(4 * sizes.gathered / (opened * group * n_features))
+    )
+    return Plan(k, group, opened, candidates, bfloat16, queries, rows, sizes.gathered, swept)
 
 
 def row_tile(shape: tuple[int, ...]) -> int:

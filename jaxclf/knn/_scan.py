@@ -74,6 +74,8 @@ class Table:
         return jnp.concatenate([sketched, last[..., None]], axis=-1)
 
     def take(self, indices: Array) -> Array:
+        if self.rows.dtype == jnp.bfloat16:  # XLA would widen every row to gather a few
+            return self.rows.view("uint16").take(indices, axis=0, mode="clip").view(jnp.bfloat16)
         return self.rows.take(indices, axis=0, mode="clip")
 
     def holds(self, indices: Array) -> Array:
@@ -90,7 +92,7 @@ def fit_sketch(rows: jax.Array, metric: Metric) -> Sketch | None:
 
     def inspect_shard(_: Any, rows: Array, centre: Array, scale: Array) -> Any:
         def inspect_tile(indices: Array) -> Any:
-            tile = rows.take(indices, axis=0, mode="clip")
+            tile = Table(metric, rows, None).take(indices)
             sketched = project(metric, centre, scale, tile)
             found = inspect(metric, scale, tile, sketched)
             return jnp.stack(found + (narrowed(sketched) if can_narrow else ()), axis=1)
@@ -185,6 +187,12 @@ def _gap_scorer(queries: Array, p: Any, by_row: bool) -> Callable[[Array], Array
         return _capped(found, xp.expand_dims(points[:, -1], row_axis))
 
     return scores
+
+
+def all_scores(table: Table, queries: np.ndarray) -> np.ndarray:
+    """The (queries, rows) float32 scores, in NumPy."""
+    p, kept = score_power(table.metric), np.asarray(table.kept)
+    return _factors(queries) @ kept.T if p == 2 else _gap_scorer(queries, p, False)(kept)
 
 
 def own_scores(metric: Metric, points: Array, queries: Array) -> Array:

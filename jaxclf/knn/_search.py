@@ -38,7 +38,7 @@ from jaxclf.knn._bound import (
 )
 from jaxclf.knn._metrics import Metric, MetricLike, sort_keys
 from jaxclf.knn._plan import Plan, plan_for, power_of_two_within
-from jaxclf.knn._scan import Table, fit_sketch, own_scores, scan
+from jaxclf.knn._scan import Table, all_scores, fit_sketch, own_scores, scan
 
 # The factor by which NumPy widens the search for an undecided query, before it sweeps.
 _WIDENING = 5
@@ -119,7 +119,7 @@ def search(table: Table, queries: Array, plan: Plan, scanner: Any = None) -> Nei
             fresh = search(table, queries[some], wider, lambda _: minima[some])
         else:
             arrays = queries[some], sketched[some], row_ceiling[some]
-            tile = max(8 * plan.gathered // len(table.rows), 1)
+            tile = max(4 * plan.gathered // len(table.rows), 1)
             fresh = in_tiles(functools.partial(_rescan, table, plan), arrays, tile)
         found.distances[some], found.indices[some] = fresh
         return found
@@ -184,9 +184,8 @@ def _rescan(
     table: Table, plan: Plan, queries: Array, sketched: Array, ceilings: Array
 ) -> Neighbors:
     """`_sweep` single rows, by float32 scores: that is sooner than NumPy measures whole groups."""
-    plan = plan._replace(group=1, bfloat16=False)
-    is_near = scan(table, sketched, plan) <= ceilings[:, None]
-    return _sweep(table, plan, queries, np.ascontiguousarray(is_near))
+    is_near = all_scores(table, sketched) <= ceilings[:, None]
+    return _sweep(table, plan._replace(group=1), queries, is_near)
 
 
 def _sweep(table: Table, plan: Plan, queries: Array, is_near: Array) -> Neighbors:
@@ -201,7 +200,7 @@ def _sweep(table: Table, plan: Plan, queries: Array, is_near: Array) -> Neighbor
 
     shape = len(queries), plan.k
     nothing = Neighbors(xp.full(shape, xp.inf, queries.dtype), xp.zeros(shape, xp.int32))
-    return while_flagged(visit, nothing, is_near, max(2 * plan.opened, plan.swept))
+    return while_flagged(visit, nothing, is_near, 2 * plan.opened)
 
 
 def search_index(index: Index, queries: jax.Array, k: int, mask: jax.Array | None) -> Neighbors:

@@ -1,3 +1,5 @@
+import functools
+
 import pytest
 
 from jaxclf._core import devices
@@ -21,11 +23,12 @@ def route(request, monkeypatch):
 @pytest.fixture
 def scans(monkeypatch):
     """The rows and the queries of each scan: one for an attempt, and more for the fallback."""
-    seen, scan = [], _search.scan
+    seen = []
 
-    def counted(table, queries, plan):
+    def counted(score, table, queries, *plan):
         seen.append((len(table.rows), len(queries)))
-        return scan(table, queries, plan)
+        return score(table, queries, *plan)
 
-    monkeypatch.setattr(_search, "scan", counted)
+    for name in "scan", "all_scores":
+        monkeypatch.setattr(_search, name, functools.partial(counted, getattr(_search, name)))
     return seen

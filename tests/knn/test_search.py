@@ -231,7 +231,7 @@ def test_a_row_is_left_out_by_index():
 
 
 def test_leave_one_out_across_batches():
-    X, _ = draw("small integers", 1000)
+    X, _ = draw("small integers", 2000)
     matrix = oracles.distances(X, X)
     np.fill_diagonal(matrix, np.inf)
     assert_nearest(fitted(X, 4).kneighbors(), matrix)

@@ -17,7 +17,7 @@ from jaxclf.knn._metrics import Metric, as_keys, coordinates, resolve, sort_keys
 from jaxclf.knn._search import Neighbors, nearest
 
 # For each number of features, the rows from which a tree beats scoring every row.
-_TREE_FROM_ROWS = {1: 2**11, 2: 2**12, 3: 2**13, 4: 2**15, 5: 2**16, 6: 2**18, 7: 2**20}
+_TREE_FROM_ROWS = {1: 2**9, 2: 2**9, 3: 2**9, 4: 2**9, 5: 2**10, 6: 2**12, 7: 2**17}
 # Scores from differences cost about this many times more than products.
 _DIFFERENCES_COST = 4
 # A query whose candidates tie is given this many times more.
@@ -69,7 +69,7 @@ def with_tree(rows: np.ndarray, metric: Metric, otherwise: Route) -> Route:
         placed = coordinates(metric, points.astype(np.float64, copy=False)) * scale
         return placed.clip(-(2.0**100), 2.0**100, out=placed)
 
-    leaf = 64 if len(rows) < 2**18 else 128  # with more rows, building takes most of the time
+    leaf = 32 if len(rows) < 2**16 else 128  # with more rows, building takes most of the time
     tree = KDTree(place(rows), leaf, compact_nodes=False, balanced_tree=False)
 
     def propose(queries: np.ndarray, width: int) -> Any:

@@ -54,7 +54,7 @@ def _for_slices(function: Callable[[slice], Any], shape: tuple[int, ...]) -> lis
     """Fresh pages cost more than filling them, and several threads are given them sooner."""
     step = max(HOST_VALUES // 4 // shape[1], 1)
     slices = [slice(start, min(start + step, shape[0])) for start in range(0, shape[0], step)]
-    with thread_map(function, slices, min(cores(), 4) if len(slices) > 2 else 0) as results:
+    with thread_map(function, slices, min(cores(), 4) if len(slices) > 8 else 0) as results:
         return list(results)
 
 
@@ -78,9 +78,7 @@ def on_host(rows: np.ndarray, metric: Metric) -> Route:
 
         else:
             plan = plan_for(metric, rows.shape, k, "numpy")
-            batch = min(
-                max(plan.query_tile, 4 * HOST_VALUES // max(len(rows), 64 * k)), MOST_QUERIES
-            )
+            batch = plan.query_tile
         plan = plan._replace(ordered=ordered)
 
         def find(queries: Rows) -> Neighbors:

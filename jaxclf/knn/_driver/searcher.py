@@ -26,8 +26,8 @@ T = TypeVar("T")
 # Sparse rows are made dense if that takes at most this many times what they store, or is small.
 _DENSE_GROWTH = 32
 _DENSE_VALUES = 2**20
-# With fewer rows and queries, starting threads takes longer than the work that they would share.
-_THREADS_FROM_PAIRS = 2**19
+# Threads repay their start from this much work: pairs of rows, times their features and a few more.
+_THREADS_FROM_WORK = 2**28
 
 
 class Searcher:
@@ -66,7 +66,7 @@ class Searcher:
         """
         leave_out = queries is None
         queries = self.rows if queries is None else queries
-        n_queries = queries.shape[0]
+        n_queries, (n_rows, n_features) = queries.shape[0], self.rows.shape
 
         def answer(some: slice) -> T:
             found = find(queries[some])
@@ -74,8 +74,11 @@ class Searcher:
                 found = without(found, np.arange(some.start, some.stop))
             return use(some, Neighbors(self._distances(found.distances), found.indices))
 
-        is_large = n_queries * self.rows.shape[0] >= _THREADS_FROM_PAIRS
+        is_large = n_queries * n_rows * (n_features + 64) >= _THREADS_FROM_WORK
         threads = devices.cores() if is_large and n_queries > 1 else 0
+        # Once so large a block has been freed, glibc reuses the memory of smaller ones. Until then
+        # every tile pays for fresh pages, which can double the time.
+        np.empty(31 * 2**20, np.uint8)
         with devices.working_on(self._device):
             find, most, spare = self._route(
                 routes.Request(k + leave_out, n_queries, ordered or leave_out)
