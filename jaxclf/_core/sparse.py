@@ -48,7 +48,7 @@ def _compactor(X: Any) -> Callable[[Any], Any]:
     """A function that drops the columns which ``X`` does not use, if it declares very many."""
     if X.shape[1] <= 4 * X.nnz + 1:
         return lambda rows: rows
-    used = np.append(np.unique(X.indices), X.shape[1])
+    used = np.concatenate([np.unique(X.indices), [X.shape[1]]])
 
     def compact(rows: Any) -> Any:
         places = np.searchsorted(used, rows.indices)
@@ -59,7 +59,7 @@ def _compactor(X: Any) -> Callable[[Any], Any]:
 
 def _entries(rows: Any, is_kept: np.ndarray, columns: np.ndarray, width: int) -> Any:
     """Some of the stored entries, moved to these ``columns``."""
-    starts = np.append(0, np.cumsum(is_kept))[rows.indptr].astype(rows.indptr.dtype)
+    starts = np.cumulative_sum(is_kept, include_initial=True)[rows.indptr].astype(rows.indptr.dtype)
     kept = rows.data[is_kept], columns[is_kept].astype(rows.indices.dtype), starts
     return sparse.csr_array(kept, shape=(rows.shape[0], width))
 

@@ -142,7 +142,9 @@ def _compiled_scan(table: Table, plan: Plan, batch: int, n_queries: int) -> Any:
     (n_rows, width), any_k = table.kept.shape, plan._replace(k=0, opened=0, candidates=0)
     program = _program(_scan_kept, (len(table.rows), width, batch), table.metric, any_k)
     pair_seconds = (width + 24) * _PRODUCT_SECONDS if is_product else width * _DIFFERENCE_SECONDS
-    program.seconds_without += pair_seconds * n_rows * n_queries
+    seconds = pair_seconds * n_rows * n_queries
+    # A short call is never the one to wait for the compiler.
+    program.seconds_without += seconds if seconds >= _COMPILE_AFTER_SECONDS / 10 else 0
     return program.call if program.seconds_without >= _COMPILE_AFTER_SECONDS else None
 
 

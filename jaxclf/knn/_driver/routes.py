@@ -66,4 +66,4 @@ def nearest_listed(k: int, counts: np.ndarray, keys: np.ndarray, indices: np.nda
     padded[is_listed] = keys
     best, order = in_order(padded, k)
     places = order + (counts.cumsum() - counts)[:, None]
-    return Neighbors(best, np.append(indices, 0).take(places, mode="clip"))
+    return Neighbors(best, np.pad(indices, (0, 1)).take(places, mode="clip"))

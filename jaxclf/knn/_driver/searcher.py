@@ -29,6 +29,10 @@ _DENSE_VALUES = 2**20
 # Threads repay their start from this much work: pairs of rows, times their features and a few more.
 _THREADS_FROM_WORK = 2**28
 
+# Once so large a block has been freed, untouched, glibc reuses the memory of smaller ones. Until
+# then every tile pays for fresh pages, which can double the time of a search.
+np.empty(31 * 2**20, np.uint8)
+
 
 class Searcher:
     """A private copy of the training rows, prepared to answer queries as float64 would.
@@ -76,9 +80,6 @@ class Searcher:
 
         is_large = n_queries * n_rows * (n_features + 64) >= _THREADS_FROM_WORK
         threads = devices.cores() if is_large and n_queries > 1 else 0
-        # Once so large a block has been freed, glibc reuses the memory of smaller ones. Until then
-        # every tile pays for fresh pages, which can double the time.
-        np.empty(31 * 2**20, np.uint8)
         with devices.working_on(self._device):
             find, most, spare = self._route(
                 routes.Request(k + leave_out, n_queries, ordered or leave_out)
