@@ -2,82 +2,40 @@
 
 Their parameters are traced, so a new ``gamma`` compiles nothing and can be differentiated.
 ``gamma`` is one number, or one for each feature.
-
-Every kernel is a function of the weighted product Σ γ a b and the two weighted squared norms. That
-function takes NumPy arrays too, so products of sparse rows go through the same formulas.
 """
 
-import abc
-from typing import Any, ClassVar
-
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxclf._core.checks import Faults, as_matrix, checked, finite
-from jaxclf._core.products import row_products
+from jaxclf._core.forms import ProductForm
 from jaxclf._core.pytrees import pytree, static
 from jaxclf._core.types import Numeric
 
 __all__ = ["RBF", "Kernel", "Linear", "Polynomial", "Sigmoid"]
 
 
-class Kernel(abc.ABC):
-    """The base of the four kernels. For another kernel, give `SVC` a function."""
-
-    gamma: Any
-    """None, inside the library, means that the rows are already weighted."""
-    shift_invariant: ClassVar[bool] = False
-    """Whether moving all rows alike leaves the values as they are."""
+class Kernel:
+    """The base of the kernels. All that a subclass has to give is its matrix, by ``__call__``."""
 
     def __call__(self, A: Numeric, B: Numeric) -> Array:
-        return _matrix(self, A, B)
+        return _matrix(self._form(), A, B)
 
-    @abc.abstractmethod
-    def from_products(self, products: Any, left_norms: Any, right_norms: Any) -> Any:
-        """The kernel's values, elementwise."""
+    def product_form(self) -> ProductForm | None:
+        """The fast path, which only holds while ``__call__`` is not overridden."""
+        return self._form() if type(self).__call__ is Kernel.__call__ else None
 
-    @abc.abstractmethod
-    def error_scale(self, norms: Any, largest_norm: Any) -> Any:
-        """For each row, the size of the rounding error in any of its values, in epsilons."""
-
-    def norms(self, X: Array) -> Array:
-        """The weighted squared norm of each row."""
-        return (self._weigh(X) * X).sum(-1)
-
-    def between(self, A: Array, a_norms: Array, B: Array, b_norms: Array) -> Array:
-        """The matrix for rows whose norms are known, unchecked."""
-        A, B = (self._weigh(A), B) if len(A) < len(B) else (A, self._weigh(B))
-        return self.from_products(row_products(A, B), a_norms[:, None], b_norms)
-
-    def faults(self, n_features: int) -> Faults:
-        """What is wrong with the parameters, for data of this width."""
-        gamma = jnp.asarray(self.gamma)
-        if gamma.shape not in [(), (n_features,)]:
-            raise ValueError(
-                f"gamma must be one number or one for each of the {n_features} features; "
-                f"got shape {gamma.shape}."
-            )
-        return {
-            **finite("gamma", gamma),
-            "gamma must not be negative.": (gamma < 0).any(),
-            **finite("coef0", jnp.asarray(getattr(self, "coef0", 0.0))),
-        }
-
-    def _weigh(self, X: Array) -> Array:
-        return X if self.gamma is None else X * jnp.asarray(self.gamma, X.dtype)
+    def _form(self) -> ProductForm:
+        raise TypeError(f"{type(self).__name__} must define __call__(A, B), to give its matrix.")
 
 
 @pytree
 class Linear(Kernel):
     """k(a, b) = a·b"""
 
-    gamma: ClassVar[float] = 1.0  # type: ignore[misc]
-
-    def from_products(self, products: Any, left_norms: Any, right_norms: Any) -> Any:
-        return products
-
-    def error_scale(self, norms: Any, largest_norm: Any) -> Any:
-        return norms**0.5 * largest_norm**0.5
+    def _form(self) -> ProductForm:
+        return ProductForm("identity")
 
 
 @pytree
@@ -85,15 +43,9 @@ class RBF(Kernel):
     """k(a, b) = exp(-γ ‖a - b‖²)"""
 
     gamma: Numeric = 1.0
-    shift_invariant: ClassVar[bool] = True
 
-    def from_products(self, products: Any, left_norms: Any, right_norms: Any) -> Any:
-        xp = products.__array_namespace__()
-        return xp.exp(xp.minimum(2 * products - left_norms - right_norms, 0))
-
-    def error_scale(self, norms: Any, largest_norm: Any) -> Any:
-        # Only near rows, whose norms are alike, give values large enough to carry an error.
-        return 2 + 3 * norms
+    def _form(self) -> ProductForm:
+        return ProductForm("exp", 2 * _as_array(self.gamma))
 
 
 @pytree
@@ -104,17 +56,10 @@ class Polynomial(Kernel):
     coef0: Numeric = 0.0
     degree: int = static(default=3)
 
-    def from_products(self, products: Any, left_norms: Any, right_norms: Any) -> Any:
-        return _shifted(products, self.coef0) ** self.degree
-
-    def error_scale(self, norms: Any, largest_norm: Any) -> Any:
-        largest_base = _shifted(norms**0.5 * largest_norm**0.5, abs(self.coef0))
-        return (1 + self.degree) * largest_base**self.degree
-
-    def faults(self, n_features: int) -> Faults:
+    def _form(self) -> ProductForm:
         if self.degree < 0 or self.degree != int(self.degree):
             raise ValueError(f"degree must be a whole number, 0 or more; got {self.degree}.")
-        return super().faults(n_features)
+        return ProductForm("power", _as_array(self.gamma), self.coef0, int(self.degree))
 
 
 @pytree
@@ -124,22 +69,21 @@ class Sigmoid(Kernel):
     gamma: Numeric = 1.0
     coef0: Numeric = 0.0
 
-    def from_products(self, products: Any, left_norms: Any, right_norms: Any) -> Any:
-        return products.__array_namespace__().tanh(_shifted(products, self.coef0))
-
-    def error_scale(self, norms: Any, largest_norm: Any) -> Any:
-        return 2 + norms**0.5 * largest_norm**0.5
+    def _form(self) -> ProductForm:
+        return ProductForm("tanh", _as_array(self.gamma), self.coef0)
 
 
-def _shifted(values: Any, coef0: Numeric) -> Any:
-    return values + values.__array_namespace__().asarray(coef0, dtype=values.dtype)
+def _as_array(gamma: Numeric) -> Numeric:
+    if isinstance(gamma, list | tuple):
+        return (jnp if any(isinstance(item, Array) for item in gamma) else np).asarray(gamma)
+    return gamma
 
 
 @checked()
-def _matrix(kernel: Kernel, A: Numeric, B: Numeric) -> tuple[Array, Faults]:
+def _matrix(form: ProductForm, A: Numeric, B: Numeric) -> tuple[Array, Faults]:
     A = as_matrix("A", A)
     B = as_matrix("B", B, A.shape[1])
-    faults = finite("A", A) | finite("B", B) | kernel.faults(A.shape[1])
-    if kernel.shift_invariant:
+    faults = finite("A", A) | finite("B", B) | form.faults(A.shape[1])
+    if form.shift_invariant:
         A, B = A - B.mean(0), B - B.mean(0)
-    return kernel.between(A, kernel.norms(A), B, kernel.norms(B)), faults
+    return form.between(A, form.norms(A), B, form.norms(B)), faults

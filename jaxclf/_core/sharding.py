@@ -29,8 +29,9 @@ def place_rows(rows: Any, mesh: Mesh | None) -> Any:
 
 
 def shard_count(rows: Array) -> int:
-    """How many devices share ``rows``, traced or not."""
-    return max(jax.typeof(rows).sharding.mesh.size, 1)
+    """How many devices share ``rows``, traced or not. Inside `map_shards` it is one."""
+    mesh = jax.typeof(rows).sharding.mesh
+    return 1 if mesh.manual_axes else max(mesh.size, 1)
 
 
 def map_shards(function: Callable[..., Any], rows: Any, *shared: Any) -> Any:
@@ -43,9 +44,10 @@ def map_shards(function: Callable[..., Any], rows: Any, *shared: Any) -> Any:
     def stacked(number: Any, *arguments: Any) -> Any:
         return jax.tree.map(lambda leaf: leaf[None], function(number, *arguments))
 
-    mesh = jax.typeof(jax.tree.leaves(rows)[0]).sharding.mesh
-    if mesh.size <= 1:
+    first = jax.tree.leaves(rows)[0]
+    if shard_count(first) == 1:
         return stacked(0, rows, *shared)
+    mesh = jax.typeof(first).sharding.mesh
     split = PartitionSpec(mesh.axis_names)
     return jax.shard_map(
         lambda *arguments: stacked(lax.axis_index(mesh.axis_names), *arguments),
@@ -58,9 +60,9 @@ def map_shards(function: Callable[..., Any], rows: Any, *shared: Any) -> Any:
 
 def replicated(array: Array) -> Array:
     """A whole copy on every device, inside a trace."""
-    mesh = jax.typeof(array).sharding.mesh
-    if mesh.size <= 1 or mesh.manual_axes:
+    if shard_count(array) == 1:
         return array
+    mesh = jax.typeof(array).sharding.mesh
     return lax.with_sharding_constraint(array, NamedSharding(mesh, PartitionSpec()))
 
 

@@ -1,10 +1,11 @@
 """The predicting half of `SVC` and `SVCCV`."""
 
+from numbers import Real
 from typing import Any
 
 import numpy as np
 from scipy import sparse
-from sklearn.utils.validation import check_is_fitted
+from sklearn.utils.validation import check_is_fitted, validate_data
 
 from jaxclf import kernels
 from jaxclf._core.devices import working_on
@@ -12,11 +13,9 @@ from jaxclf._core.memory import require_memory
 from jaxclf._core.sharding import mesh_for
 from jaxclf._core.tiling import dense
 from jaxclf._core.types import Rows
-from jaxclf.estimators._arrays import answers_in_kind
+from jaxclf.estimators._arrays import answers_in_kind, for_drivers, to_host
 from jaxclf.estimators._base import Classifier
-from jaxclf.svc._host_kernels import AnyKernel
-from jaxclf.svc._machine import Machine, normals
-from jaxclf.svc._predictor import Predictor, class_scores, pair_values
+from jaxclf.svc._driver import AnyKernel, Machine, Predictor, n_rows, normals, product_form
 
 
 class KernelMachine(Classifier):
@@ -71,10 +70,12 @@ class KernelMachine(Classifier):
     def coef_(self) -> Rows:
         """The linear kernel's w for each pair."""
         check_is_fitted(self)
-        if not isinstance(self._kernel(), kernels.Linear):
+        form = product_form(self._kernel())
+        if not (form and form.is_linear):
             raise AttributeError("coef_ is only available when using a linear kernel")
-        coef = self._sign * normals(self._machine())
-        coef.flags.writeable = False
+        coef = normals(self._machine())
+        coef *= self._sign
+        (coef.data if sparse.issparse(coef) else coef).flags.writeable = False
         return self._like_vectors(coef)
 
     def __sklearn_tags__(self) -> Any:
@@ -83,27 +84,35 @@ class KernelMachine(Classifier):
         tags.input_tags.sparse = self.kernel != "precomputed"
         return tags
 
-    def _readable(self, X: Any) -> tuple[Any, dict[str, Any]]:
-        """``X``, and the options to validate it with."""
-        if self.kernel == "precomputed":
-            return X, {}
-        if not callable(self.kernel) or isinstance(self.kernel, kernels.Kernel):
-            return X, {"accept_sparse": "csr"}
-        # A caller's kernel may compare texts, or sequences of unequal length.
-        try:
-            is_table = np.ndim(X) != 1
-        except ValueError:
-            X, is_table = np.fromiter(X, object), False
-        checks = {"ensure_2d": is_table, "ensure_all_finite": is_table}
-        return X, {"accept_sparse": "csr", "dtype": None, **checks}
-
     def _check_training(self, X: Any, y: Any, **options: Any) -> tuple[Rows, np.ndarray]:
-        X, own = self._readable(X)
-        return super()._check_training(X, y, **own, **options)
+        if not self._is_function:
+            return super()._check_training(X, y, accept_sparse=self._sparse_format, **options)
+        X = _as_given(X)
+        _, y = super()._check_training(np.zeros((n_rows(X), 1)), y, **options)
+        del self.n_features_in_
+        if len(getattr(X, "shape", ())) == 2:
+            validate_data(self, X, skip_check_array=True)
+        return X, y
 
     def _check_queries(self, X: Any, **options: Any) -> Rows:
-        X, own = self._readable(X)
-        return super()._check_queries(X, **own, **options)
+        check_is_fitted(self)
+        if not self._is_function:
+            return super()._check_queries(X, accept_sparse=self._sparse_format, **options)
+        X = _as_given(X)
+        if not hasattr(X, "columns"):
+            return X
+        if hasattr(self, "feature_names_in_"):
+            validate_data(self, X, reset=False, skip_check_array=True)
+        # A function that was fitted on arrays cannot be expected to read a frame.
+        return np.asarray(X) if isinstance(self.support_vectors_, np.ndarray) else X
+
+    @property
+    def _is_function(self) -> bool:
+        return callable(self.kernel) and not product_form(self.kernel)
+
+    @property
+    def _sparse_format(self) -> str | bool:
+        return self.kernel != "precomputed" and "csr"
 
     def _kernel(self) -> AnyKernel:
         named = {
@@ -135,9 +144,33 @@ class KernelMachine(Classifier):
     def _decision_values(self, X: Rows) -> np.ndarray:
         two = len(self.classes_) == 2
         if self.decision_function_shape == "ovo":
-            size = 16 * X.shape[0] * len(self.intercept_)
+            size = 8 * n_rows(X) * len(self.intercept_)
             require_memory(size, "A value for every pair", "Use decision_function_shape='ovr'.")
-        summary = pair_values if two or self.decision_function_shape == "ovo" else class_scores
         with working_on(self.device):
-            values = self._predictor().summarise(X, summary)
-        return -values[:, 0] if two else values
+            if two:
+                return -self._predictor().pair_values(X)[:, 0]
+            if self.decision_function_shape == "ovo":
+                return self._predictor().pair_values(X)
+            return self._predictor().class_scores(X)
+
+
+def _as_given(X: Any) -> Any:
+    """Rows for a caller's kernel, which may compare anything: texts, images, lists or frames."""
+    X = to_host(X)
+    if sparse.issparse(X):
+        X = for_drivers(X.tocsr())
+    elif isinstance(X, list | tuple) and _is_table(X):
+        X = np.array(X)
+    if not n_rows(X):
+        raise ValueError("X has no rows.")
+    return X
+
+
+def _is_table(rows: Any) -> bool:
+    """Rows of as many floats are measurements. Rows of anything else may be tokens."""
+    is_row = (isinstance(row, list | tuple | np.ndarray) for row in rows)
+    if not rows or not all(is_row) or len(set(map(len, rows))) > 1:
+        return False
+    return all(isinstance(value, Real) for row in rows for value in row) and (
+        np.array(rows).dtype.kind == "f"
+    )

@@ -7,7 +7,6 @@ from typing import Any, Self
 import numpy as np
 from sklearn.exceptions import ConvergenceWarning
 
-from jaxclf import kernels
 from jaxclf._core.monitor import Monitor
 from jaxclf._core.sharding import mesh_for
 from jaxclf._core.types import Rows
@@ -23,11 +22,15 @@ from jaxclf.estimators._base import (
 )
 from jaxclf.estimators._compat import Interval, StrOptions
 from jaxclf.estimators._kernel_machine import KernelMachine
-from jaxclf.svc._gamma import scale_gamma
-from jaxclf.svc._machine import Machine, spread
-from jaxclf.svc._one_vs_one import Fits, Settings
-from jaxclf.svc._rounds import Outcome, Stopping
-from jaxclf.svc._source import Limits
+from jaxclf.svc._driver import (
+    Fits,
+    Machine,
+    Outcome,
+    Settings,
+    Stopping,
+    product_form,
+    scale_gamma,
+)
 
 _SCALE = "Scale the features (for example with StandardScaler)"
 _ERRORS = {
@@ -72,7 +75,8 @@ class SVC(KernelMachine):
     verbose : bool, default=False
         Whether to show a progress bar.
     max_iter : int, default=-1
-        Gradient steps for each pair of classes; -1 is until converged or stalled.
+        Steps for each pair of classes, in units of a gradient step; -1 is until converged or
+        stalled.
     decision_function_shape : {"ovr", "ovo"}, default="ovr"
     break_ties : bool, default=False
         Whether tied votes are settled by the decision values, not for the lowest class.
@@ -162,8 +166,8 @@ class SVC(KernelMachine):
         with monitor:
             X, y = self._check_training(X, y)
             classes, codes = np.unique(y, return_inverse=True)
-            start = self._start(classes, X.shape[0])
-            weights = self._prepare(X, classes, codes, check_weights(sample_weight, X))
+            start = self._start(classes, len(y))
+            weights = self._prepare(X, classes, codes, check_weights(sample_weight, y))
             fits = Fits(X, codes, weights[None], [float(self.C)], start, self._settings(monitor))
         self._adopt(*fits.at(0, 0))
         return self
@@ -172,7 +176,7 @@ class SVC(KernelMachine):
         if not (self.warm_start and hasattr(self, "support_")):
             return None
         same = self.shape_fit_[0] == n_rows and np.array_equal(self.classes_, classes)
-        return spread(self._machine(), n_rows) if same else None
+        return self._machine().spread(n_rows) if same else None
 
     def _prepare(
         self, X: Rows, classes: np.ndarray, codes: np.ndarray, weights: np.ndarray
@@ -185,7 +189,7 @@ class SVC(KernelMachine):
             )
         if self.kernel == "precomputed" and X.shape[0] != X.shape[1]:
             raise ValueError(f"Precomputed matrix must be a square matrix; got shape {X.shape}.")
-        self.classes_, self.shape_fit_ = classes, X.shape
+        self.classes_, self.shape_fit_ = classes, tuple(getattr(X, "shape", [len(codes)]))
         self.class_weight_ = class_multipliers(self.class_weight, self.classes_, codes, weights)
         self._gamma = self._resolve_gamma(X, weights)
         weights = weights * self.class_weight_[codes]
@@ -193,8 +197,10 @@ class SVC(KernelMachine):
         return weights
 
     def _resolve_gamma(self, X: Rows, weights: np.ndarray) -> float:
-        if isinstance(self.kernel, kernels.Kernel):
-            self.kernel(np.zeros((1, X.shape[1])), np.zeros((1, X.shape[1])))  # checks it
+        if form := product_form(self.kernel):
+            for message, applies in form.faults(X.shape[1]).items():
+                if applies:
+                    raise ValueError(message)
         if self.kernel not in ("rbf", "poly", "sigmoid"):
             return 0.0
         if self.gamma == "scale":
@@ -202,9 +208,14 @@ class SVC(KernelMachine):
         return 1 / X.shape[1] if self.gamma == "auto" else float(self.gamma)
 
     def _settings(self, monitor: Monitor) -> Settings:
-        limits = Limits(self.cache_size * 2**20, bool(self.shrinking))
         stopping = Stopping(float(self.tol), None if self.max_iter < 0 else self.max_iter, monitor)
-        return Settings(self._kernel(), limits, stopping, mesh_for(self.device))
+        return Settings(
+            self._kernel(),
+            self.cache_size * 2**20,
+            bool(self.shrinking),
+            stopping,
+            mesh_for(self.device),
+        )
 
     def _adopt(self, machine: Machine, outcome: Outcome) -> None:
         """Become this fit, and explain any pair that did not converge."""

@@ -15,17 +15,12 @@ from sklearn.metrics import check_scoring
 from sklearn.model_selection import check_cv
 
 from jaxclf._core.monitor import Monitor
-from jaxclf._core.sharding import mesh_for
-from jaxclf._core.threads import thread_map
 from jaxclf._core.types import Rows
-from jaxclf._tuning.svc import KERNELS_AT_ONCE
 from jaxclf.estimators._arrays import to_host
 from jaxclf.estimators._base import check_weights, fitting
 from jaxclf.estimators._kernel_machine import KernelMachine
 from jaxclf.estimators.svc import SVC
-from jaxclf.svc._machine import Machine
-from jaxclf.svc._one_vs_one import Fits
-from jaxclf.svc._rounds import Outcome
+from jaxclf.svc._driver import Fits, Machine, Outcome, take
 
 _SHARED = (
     "kernel",
@@ -146,7 +141,7 @@ class SVCCV(KernelMachine):
         for params in grid:
             self._candidate(**params)._validate_params()
         X, y = self._check_training(X, y)
-        weights = None if sample_weight is None else check_weights(sample_weight, X)
+        weights = None if sample_weight is None else check_weights(sample_weight, y)
         splits = list(check_cv(self.cv, y, classifier=True).split(X, y, to_host(groups)))
         if not splits:
             raise ValueError("cv gave no splits.")
@@ -174,15 +169,11 @@ class SVCCV(KernelMachine):
         pace = Monitor("SVCCV", verbose=bool(self.verbose) and len(groups) == 1)
         bar = Monitor("SVCCV", verbose=bool(self.verbose) and len(groups) > 1)
 
-        def fit(folds: list[_Fold]) -> Fits:
-            weights = np.stack([fold.weights for fold in folds])
-            settings = folds[0].model._settings(pace)
-            return Fits(data.X, data.codes, weights, sorted(Cs), None, settings)
-
-        # Later kernels are solved while the caller's scorer runs, which it does on this thread.
-        threads = KERNELS_AT_ONCE if len(groups) > 1 and mesh_for(self.device) is None else 0
-        with pace, bar, thread_map(fit, groups, threads) as solved:
-            for done, (folds, fits) in enumerate(zip(groups, solved, strict=True), start=1):
+        with pace, bar:
+            for done, folds in enumerate(groups, start=1):
+                weights = np.stack([fold.weights for fold in folds])
+                settings = folds[0].model._settings(pace)
+                fits = Fits(data.X, data.codes, weights, sorted(Cs), None, settings)
                 for (rank, c), (w, fold) in itertools.product(enumerate(rising), enumerate(folds)):
                     model = copy.copy(fold.model)
                     model.C = Cs[c]
@@ -212,12 +203,14 @@ class SVCCV(KernelMachine):
         else:
             takes_weights = "sample_weight" in inspect.signature(scorer).parameters
         if weights is not None and takes_weights:
-            return lambda model, rows: scorer(model, X[rows], y[rows], sample_weight=weights[rows])
+            return lambda model, rows: scorer(
+                model, take(X, rows), y[rows], sample_weight=weights[rows]
+            )
         if weights is not None:
             warnings.warn(
                 "The scorer takes no sample_weight, so scores are not weighted.", stacklevel=5
             )
-        return lambda model, rows: scorer(model, X[rows], y[rows])
+        return lambda model, rows: scorer(model, take(X, rows), y[rows])
 
     def _record(self, grid: list[dict[str, Any]], scores: np.ndarray) -> None:
         means = scores.mean(1)

@@ -1,7 +1,7 @@
 """A two-class kernel SVC, whose dual is solved by projected gradient on working sets."""
 
 from jaxclf._moved import publish
-from jaxclf.svc._pure import Model, decision_function, dual_objective, fit, predict
+from jaxclf.svc._functions import Model, decision_function, dual_objective, fit, predict
 
 __all__ = ["Model", "decision_function", "dual_objective", "fit", "predict"]
 

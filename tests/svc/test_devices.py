@@ -31,8 +31,26 @@ def test_sharded_rows_are_never_gathered():
     assert_allclose(svc.decision_function(model, X[:256]), values, atol=1e-4)
 
 
-def test_gpu_sizes_give_the_same_model(monkeypatch):
-    X, y = overlapping(40, 2, 3)
-    expected = SVC(tol=1e-5).fit(X, y).decision_function(X)
+@pytest.fixture
+def as_on_a_gpu(monkeypatch):
     monkeypatch.setattr("jaxclf._core.devices.platform", lambda: "gpu")
-    assert_allclose(SVC(tol=1e-5).fit(X, y).decision_function(X), expected, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("n_rows", "n_classes", "kernel"), [(40, 3, "rbf"), (40, 2, "linear"), (300, 2, "rbf")]
+)
+def test_gpu_sizes_give_the_same_model(n_rows, n_classes, kernel, request):
+    X, y = overlapping(n_rows, 2, n_classes)
+    queries = overlapping(3000, seed=1)[0]
+    expected = SVC(tol=1e-5, kernel=kernel).fit(X + 5, y)
+    request.getfixturevalue("as_on_a_gpu")
+    found = SVC(tol=1e-5, kernel=kernel).fit(X + 5, y)
+    values = found.decision_function(queries + 5)
+    assert_allclose(values, expected.decision_function(queries + 5), atol=1e-3)
+    assert (found.predict(queries + 5) != expected.predict(queries + 5)).sum() <= 1
+
+
+def test_a_large_traced_fit_does_not_ask_the_gpu_for_its_memory(as_on_a_gpu):
+    X, y = (jax.ShapeDtypeStruct(shape, np.float32) for shape in [(60_000, 20), (60_000,)])
+    model = jax.eval_shape(lambda X, y: svc.fit(X, y, kernel=kernels.RBF()), X, y)
+    assert model.alpha.shape == (60_000,)

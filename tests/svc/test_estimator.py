@@ -2,6 +2,7 @@ import signal
 import threading
 
 import numpy as np
+import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -13,8 +14,7 @@ from sklearn.datasets import load_breast_cancer, load_svmlight_files
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.preprocessing import MinMaxScaler
 
-from jaxclf import SVC, kernels
-from jaxclf.svc._separation import looks_separated
+from jaxclf import SVC, SVCCV, kernels
 from tests.svc.oracles import assert_converged, gram, overlapping
 
 
@@ -53,34 +53,19 @@ def test_attributes_and_values_are_scikit_learns(n_classes, params):
     st.sampled_from([1e-3, 1e-6]),
     st.sampled_from([1.0, 1e3]),
 )
-def test_convergence_holds_in_float64(seed, C, tol, unit):
+def test_convergence_holds_in_float64(either_route, seed, C, tol, unit):
     X, y = overlapping(300, seed=seed)
     X, weights = X * [unit, 1], np.random.default_rng(seed).uniform(0.5, 2, 300)
     model = SVC(C=C, tol=tol).fit(X, y, sample_weight=weights)
     assert_converged(model, gram(X, X, gamma=model._gamma), y, weights)
 
 
-def test_an_unscaled_table_with_the_linear_kernel():
+def test_an_unscaled_table_with_the_linear_kernel(either_route):
     X, y = load_breast_cancer(return_X_y=True)
     X, y = X[:500], y[:500]
     assert_converged(SVC(kernel="linear", C=100).fit(X, y), gram(X, X, "linear"), y)
 
 
-@pytest.mark.parametrize(("n_rows", "n_features"), [(4200, 5), (500, 200), (4200, 200)])
-def test_large_problems_on_each_path(n_rows, n_features, monkeypatch):
-    """A shortlist of rows, a stored matrix, and a row cache too small for its rows."""
-    monkeypatch.setattr("jaxclf._tuning.svc.SHORTLIST_FROM", 4096)
-    monkeypatch.setattr("jaxclf._tuning.svc.PRODUCT_WORK", 1e7)
-    X, y = overlapping(n_rows, n_features)
-    model = SVC(cache_size=12).fit(X, y)
-    K = gram(X, X, gamma=model._gamma)
-    assert_converged(model, K, y)
-    values = K[:, model.support_] @ model.dual_coef_[0] + model.intercept_
-    assert_allclose(model.decision_function(X), values, atol=1e-9)
-    assert_array_equal(model.predict(X), values > 0)
-
-
-@pytest.mark.parametrize("sent_whole", [0, 2048])
 @pytest.mark.parametrize(
     "form",
     [
@@ -91,9 +76,7 @@ def test_large_problems_on_each_path(n_rows, n_features, monkeypatch):
         lambda K: K + np.triu(K, 1) / 10 - np.tril(K, -1) / 10,
     ],
 )
-def test_a_precomputed_matrix_in_any_form(form, sent_whole, monkeypatch):
-    monkeypatch.setattr("jaxclf._tuning.svc.HOST_PROBLEM_SENT_WHOLE", sent_whole)
-    monkeypatch.setattr("jaxclf._tuning.svc.CACHED_TILE", 200)
+def test_a_precomputed_matrix_in_any_form(form, either_route):
     X, y = overlapping(40, 2, 3)
     K = form(gram(X, X))
     model = SVC(kernel="precomputed", tol=1e-7).fit(K, y)
@@ -163,10 +146,59 @@ def test_a_kernel_on_texts_or_lists_of_unequal_length(kind):
     assert_array_equal(model.predict([kind("cab"), kind("zx")]), [0, 1])
 
 
+def by_column_name(A, B):
+    return gram(A[["a", "b"]], B[["a", "b"]])
+
+
+def shared_tokens(A, B):
+    return [[sum(a.count(token) for token in b) for b in B] for a in A]
+
+
+def rows_for(kernel, n_rows, length):
+    X = overlapping(n_rows, length, seed=length)[0]
+    if kernel is by_column_name:
+        return pd.DataFrame({"a": X[:, 0], "note": "text", "b": X[:, 1]}, index=X[:, 0].argsort())
+    return (2 * X).astype(int).tolist() if kernel is shared_tokens else X[:, :4].reshape(-1, 2, 2)
+
+
+@pytest.mark.parametrize("cache_size", [200, 1e-3])
+@pytest.mark.parametrize(
+    "kernel", [by_column_name, shared_tokens, lambda A, B: np.einsum("aij,bij->ab", A, B)]
+)
+def test_a_kernel_function_gets_the_rows_as_given(kernel, cache_size):
+    X, y, queries = rows_for(kernel, 30, 4), np.arange(30) % 2, rows_for(kernel, 9, 6)
+    ours = SVC(kernel=kernel, tol=1e-7, cache_size=cache_size).fit(X, y, np.arange(30) > 0)
+    theirs = svm.SVC(kernel="precomputed", tol=1e-7).fit(np.array(kernel(X, X))[1:, 1:], y[1:])
+    expected = theirs.decision_function(np.array(kernel(queries, X))[:, 1:])
+    assert_allclose(ours.decision_function(queries), expected, atol=1e-4)
+    assert type(ours.support_vectors_) is type(X)
+    assert 0 <= SVCCV([1], kernel=kernel, cv=2).fit(X, y).best_score_ <= 1
+
+
+def test_a_kernel_function_gets_lists_of_measurements_as_arrays():
+    X, y = overlapping(30)
+    ours = SVC(kernel=lambda A, B: A @ B.T, tol=1e-7).fit(X.tolist(), y)
+    expected = SVC(kernel="linear", tol=1e-7).fit(X, y).decision_function(X)
+    assert_allclose(ours.decision_function(X.tolist()), expected, atol=1e-5)
+
+
+class Doubled(kernels.RBF):
+    def __call__(self, A, B):
+        return 2 * super().__call__(A, B)
+
+
+def test_a_subclass_of_a_kernel_is_honoured():
+    X, y = overlapping(40)
+    ours = SVC(kernel=Doubled(0.5), tol=1e-5).fit(X, y)
+    theirs = svm.SVC(gamma=0.5, C=2, tol=1e-7).fit(X, y)
+    assert_allclose(ours.decision_function(X), theirs.decision_function(X), atol=1e-3)
+
+
 @pytest.mark.parametrize(
     ("kernel", "message"),
     [
         ("precomputed", "square"),
+        (kernels.RBF(-1.0), "gamma must not be negative"),
         (lambda A, B: A, "must return shape"),
         (lambda A, B: A @ B.T * np.nan, "NaN"),
     ],
@@ -186,7 +218,7 @@ def test_probabilities_come_from_calibration():
     assert_allclose(ours.predict_proba(X), theirs.predict_proba(X), atol=1e-4)
 
 
-def test_warm_start():
+def test_warm_start(either_route):
     X, y = overlapping(40, 2, 3)
     model = SVC(warm_start=True, gamma=1, C=0.01).fit(X, y)
     assert model.n_iter_.all()
@@ -213,7 +245,7 @@ def test_ctrl_c_ends_a_fit_on_threads_and_leaves_no_model(monkeypatch):
     model, sent = SVC(), []
     monkeypatch.setattr("jaxclf._core.monitor.Monitor.report", interrupt)
     with pytest.raises(KeyboardInterrupt):
-        model.fit(*overlapping(600, 2, 4))
+        model.fit(*overlapping(900, 2, 4))
     assert not hasattr(model, "classes_")
 
 
@@ -251,38 +283,3 @@ def test_integer_rows_give_float_support_vectors():
     X = (20 * X + 100).astype(np.uint8)
     model = SVC().fit(X, y)
     assert_array_equal(model.support_vectors_ - 255, X[model.support_] - 255.0)
-
-
-def two_clouds(n_rows, n_features, distance):
-    X, y = overlapping(n_rows, n_features)
-    return X + distance * y[:, None], y
-
-
-@pytest.mark.parametrize(
-    ("distance", "gamma", "C", "few"),
-    [(8, 0.01, 1, True), (0, 0.01, 1, False), (8, 0.01, 1e-3, False), (8, 3, 1, False)],
-)
-def test_a_sample_foretells_few_support_vectors(distance, gamma, C, few):
-    X, y = two_clouds(1200, 5, distance)
-    assert (len(svm.SVC(gamma=gamma, C=C).fit(X, y).support_) < 200) == few
-    assert looks_separated(X, y, np.ones(1200), kernels.RBF(gamma), C) == few
-
-
-@pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize(("weight", "C"), [(1, 1), (1e10, 1e300), (1e306, 1e-306)])
-def test_the_sample_has_no_weightless_row_and_takes_any_cost(weight, C):
-    X, y = two_clouds(1200, 5, 8)
-    y = np.where(np.arange(1200) % 3, 2 * y, np.random.default_rng(0).integers(3, size=1200))
-    weights = np.where(np.arange(1200) % 3, weight, 0.0)
-    assert looks_separated(X, y, weights, kernels.RBF(0.01), C)
-
-
-@pytest.mark.parametrize("wrong_labels", [0, 150])
-def test_large_separated_classes_converge_whatever_the_sample_missed(wrong_labels, monkeypatch):
-    monkeypatch.setattr("jaxclf.svc._one_vs_one.looks_separated", lambda *_: True)
-    monkeypatch.setattr("jaxclf._tuning.svc.EASY_STEPS", 500)
-    X, y = two_clouds(4200, 5, 8)
-    y[:wrong_labels] = 1 - y[:wrong_labels]
-    model = SVC().fit(X, y)
-    assert (model.n_iter_ > 500) == bool(wrong_labels)
-    assert_converged(model, gram(X, X, gamma=model._gamma), y)

@@ -6,6 +6,8 @@ from sklearn.exceptions import ConvergenceWarning
 from jaxclf import SVC
 from tests.svc.oracles import assert_converged, blobs, gram, overlapping, pair_problems
 
+pytestmark = pytest.mark.usefixtures("either_route")
+
 
 def test_a_class_without_weight_keeps_its_column_and_never_wins():
     X, y = blobs()
@@ -144,7 +146,7 @@ def test_clusters_that_centring_cannot_bring_together():
     model = SVC(gamma=1, tol=1e-6).fit(X, y)
     assert_converged(model, K, y)
     expected = K[:, model.support_] @ model.dual_coef_[0] + model.intercept_
-    for copies in 1, 100:  # few queries stay on the host
+    for copies in 1, 200:  # many queries would be tried in float32
         assert_allclose(model.decision_function(np.tile(X, (copies, 1)))[:40], expected, atol=1e-9)
 
 
@@ -197,7 +199,7 @@ def test_a_wild_row_without_weight_in_a_precomputed_kernel():
 
 
 def test_a_float32_matrix_that_only_rounding_makes_asymmetric(monkeypatch):
-    monkeypatch.setattr("jaxclf.svc._host_matrix.SQUARE_TILE", 16)
+    monkeypatch.setattr("jaxclf.svc._driver.host_grams.SQUARE_TILE", 16)
     X, y = overlapping(60, 3)
     K = (X * 103).astype(np.float32) @ X.T.astype(np.float32)
     assert (K != K.T).any()

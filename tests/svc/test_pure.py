@@ -166,7 +166,7 @@ def test_gradients_with_repeated_rows_or_no_free_one(x64):
 
 
 def test_gradients_with_more_free_rows_than_the_preconditioner_holds(x64, monkeypatch):
-    monkeypatch.setattr("jaxclf._tuning.svc.PRECONDITIONER_BLOCK", 4)
+    monkeypatch.setattr("jaxclf.svc._solver.implicit.PRECONDITIONER_BLOCK", 4)
     inputs = X[:22], np.float64(10), np.full(3, 0.5), np.ones(22)
     assert_matches_differences(inputs, Y[:22], "rbf")
 
@@ -228,3 +228,37 @@ def test_many_queries_skip_other_rows_but_keep_their_derivatives(x64):
 
     assert_allclose(values(alpha), K @ (alpha * y) + 0.5, atol=1e-9)
     assert_allclose(jax.grad(lambda alpha: values(alpha).sum())(alpha), K.sum(0) * y, atol=1e-9)
+
+
+@pytest.mark.parametrize("name", ["rbf", "linear"])
+def test_the_derivative_in_a_weight_of_zero_is_the_one_sided_one(x64, name):
+    weights = np.where(np.arange(24) < 8, 0, 1.0)
+    inputs = X + 1, np.float64(2), np.full(3, 0.5), weights
+    value, gradient = value_and_grad(inputs, Y, name)
+    raised = [
+        value_and_grad((*inputs[:3], weights + step), Y, name)[0] for step in 1e-6 * np.eye(24)[:8]
+    ]
+    assert gradient[3][:8].any()
+    assert_allclose(gradient[3][:8], (np.array(raised) - value) / 1e-6, rtol=1e-3, atol=1e-4)
+
+
+def test_a_wild_row_without_weight_changes_nothing(x64):
+    weights, wild = np.where(np.arange(24) < 1, 0, 1.0), np.vstack([[1e200] * 3, X[1:]])
+    rest = np.float64(2), np.full(3, 0.5), weights
+    tame, found = (value_and_grad((rows, *rest), Y, "rbf") for rows in (X, wild))
+    assert all(np.isfinite(part).all() for part in found[1])
+    assert_allclose([found[0], found[1][1]], [tame[0], tame[1][1]], rtol=1e-8)
+
+
+def test_a_subclass_of_a_kernel_is_honoured_or_refused():
+    class Doubled(kernels.RBF):
+        def __call__(self, A, B):
+            return 2 * super().__call__(A, B)
+
+    with pytest.raises(TypeError, match="kernel"):
+        svc.fit(X, Y, kernel=Doubled(0.5))
+    jax.tree_util.register_dataclass(Doubled)
+    model = svc.fit(X, Y, kernel=Doubled(0.5))
+    assert oracles.violation(2 * gram(X, X), Y, np.float64(model.alpha), 1) <= 1e-3
+    values = 2 * gram(QUERIES, X) @ (np.asarray(model.alpha) * Y) + float(model.intercept)
+    assert_allclose(svc.decision_function(model, QUERIES), values, atol=1e-4)

@@ -1,5 +1,3 @@
-import itertools
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,13 +6,19 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
+from scipy.optimize import minimize
 
-from jaxclf.svc import _qp
-from jaxclf.svc._momentum import restarted_momentum
-from jaxclf.svc._optimality import balance
-from jaxclf.svc._predictor import _winner_is_sure
-from jaxclf.svc._projection import project
-from jaxclf.svc._row_cache import RowCache
+from jaxclf import SVC, Status, kernels
+from jaxclf._core.monitor import Monitor
+from jaxclf.svc._driver import refine
+from jaxclf.svc._driver.grams import for_training
+from jaxclf.svc._driver.operators import RowCache
+from jaxclf.svc._driver.route import Route
+from jaxclf.svc._solver import block, gradient_steps
+from jaxclf.svc._solver.arrays import nearly_argmax
+from jaxclf.svc._solver.dual import Dual, classification
+from jaxclf.svc._solver.momentum import restarted_momentum
+from jaxclf.svc._solver.projection import project
 from tests.svc import oracles
 
 seeds = st.integers(0, 2**32 - 1)
@@ -36,6 +40,8 @@ def test_projection_is_feasible_idempotent_and_nearest(x64, seed, spread, shift,
     assert abs(x.sum()) <= 1e-12 * max(spread, 1)
     assert_allclose(jax.jit(project)(x, lower, upper, shift)[0], x, atol=1e-11)
     assert_allclose(x, oracles.project(point, lower, upper), atol=1e-8)
+    with np.errstate(all="ignore"):
+        assert_allclose(project(point, lower, upper, shift)[0], x, atol=1e-11)
 
 
 @given(seeds)
@@ -44,7 +50,7 @@ def test_balance_is_feasible_and_adds_no_support_vector(seed):
     y = rng.choice([-1.0, 1.0], 24)
     lower, upper = np.minimum(y, 0), np.maximum(y, 0)
     start = y * rng.choice([0, 0.5, 3], 24)
-    beta = balance(start, lower, upper)
+    beta = Dual(-y, lower, upper).balance(start)
     assert ((lower <= beta) & (beta <= upper)).all()
     assert abs(beta.sum()) < 1e-13
     assert not beta[start == 0].any()
@@ -63,47 +69,85 @@ def test_momentum_is_an_optax_optimizer_that_finds_its_own_step():
     assert_allclose(x, 1, atol=1e-3)  # plain descent would still be 0.6 away
 
 
-def test_the_solver_moves_only_by_the_optimizer(monkeypatch):
+@pytest.mark.parametrize("xp", [np, jnp])
+@np.errstate(all="ignore")
+def test_gradient_steps_move_only_by_the_optimizer(xp, monkeypatch):
     X, labels = oracles.overlapping(16)
-    y = jnp.asarray(2.0 * labels - 1)
-    problem = _qp.Problem(-y, jnp.minimum(y, 0), jnp.maximum(y, 0), 1e-3, 50, 0.0)
-    K = jnp.asarray(oracles.gram(X, X))
-    assert _qp.solve(K, problem, 4)[0].any()
+    dual = classification(xp.asarray(2.0 * labels - 1), 1)
+    K = xp.asarray(oracles.gram(X, X))
+    assert gradient_steps.descend(K, dual, 1e-3, 50, 4)[0].any()
 
     def frozen(*sizes):
         real = restarted_momentum(*sizes)
         return real._replace(update=lambda gradient, state, _: (0 * gradient, state))
 
-    monkeypatch.setattr(_qp, "restarted_momentum", frozen)
-    assert not _qp.solve(K, problem, 4)[0].any()
+    monkeypatch.setattr(gradient_steps, "restarted_momentum", frozen)
+    assert not gradient_steps.descend(K, dual, 1e-3, 50, 4)[0].any()
+
+
+def test_every_block_starts_with_gradient_steps(either_route):
+    """Two steps on two variables could move only four multipliers."""
+    assert len(SVC(max_iter=2, C=0.01).fit(*oracles.overlapping(40)).support_) == 40
+
+
+@pytest.mark.parametrize(
+    "budget", [block.Budget(5000, 8), block.Budget(1, 0, 2**16), block.Budget(1, 0)], ids=str
+)
+@given(seeds)
+@np.errstate(all="ignore")
+def test_each_kind_of_step_alone_solves_a_block(budget, seed):
+    X, labels = oracles.overlapping(12, seed=seed)
+    K, y = oracles.gram(X, X), 2.0 * labels - 1
+    x, _ = block.solve(K, classification(y, 3), block.Goal(1e-7, 10_000, 0), budget)
+    assert abs(x.sum()) < 1e-12
+    assert oracles.violation(K, y, x * y, 3) <= 1e-7
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@given(seeds, st.sampled_from([-1e3, 0, 1e3]))
+def test_the_packed_maximum_is_the_largest_but_for_its_last_bits(x64, dtype, seed, offset):
+    scores = (np.random.default_rng(seed).normal(size=100) + offset).astype(dtype)
+    scores[::3] = -np.inf
+    assert_allclose(scores[jax.jit(nearly_argmax)(scores)], scores.max(), 256 * np.finfo(dtype).eps)
+
+
+@pytest.mark.parametrize("total", [0.0, 6.0])
+@np.errstate(all="ignore")
+def test_a_dual_with_any_linear_term_and_total(x64, either_route, total):
+    rng = np.random.default_rng(0)
+    X, linear = rng.normal(size=(30, 2)), rng.normal(size=30)
+    K, lower, upper = oracles.gram(X, X), -rng.random(30), rng.random(30) + 0.5
+    dual = Dual(linear[None], lower[None], upper[None], np.array([total]))
+    route = Route(for_training(X, kernels.RBF(1.0), None), np.array([30]), 2, 2**20, True)
+    stopping, index = refine.Stopping(1e-8, None, Monitor()), np.arange(30)[None]
+    ((beta, outcome),) = refine.solve(route, index, [dual], upper[None], stopping, lambda *_: None)
+    expected = minimize(
+        lambda b: (b @ K @ b / 2 + linear @ b, K @ b + linear),
+        np.zeros(30),
+        jac=True,
+        method="SLSQP",
+        bounds=np.c_[lower, upper],
+        constraints={"type": "eq", "fun": lambda b: b.sum() - total},
+        options={"ftol": 1e-14, "maxiter": 2000},
+    )
+    assert outcome.status == Status.CONVERGED
+    assert_allclose([beta.sum(), outcome.objective[0]], [total, expected.fun], atol=1e-8)
 
 
 @pytest.mark.parametrize("capacity", [1, 7, 40])
-def test_row_cache_gives_the_product_whatever_it_evicts(capacity):
+def test_row_cache_gives_products_and_blocks_whatever_it_evicts(capacity):
     rng = np.random.default_rng(0)
-    K, computed = rng.normal(size=(40, 40)), []
+    X, computed = rng.normal(size=(40, 2)), []
+    K = oracles.gram(X, X)
 
-    def whole_rows(rows):
-        computed.extend(rows)
-        return K[rows]
+    def kernel(A, B):
+        computed.append(len(A) * (len(B) == 40))
+        return oracles.gram(A, B)
 
-    cache = RowCache(None, whole_rows, 40, capacity * 40 * 8, K.dtype)
+    cache = RowCache(for_training(X, kernel, None), np.arange(40), K.dtype, capacity * 40 * 8)
+    computed.clear()
     for _ in range(30):
         rows, delta = rng.permutation(40)[:12], rng.normal(size=12) * (rng.random(12) < 0.8)
-        assert_allclose(cache.matvec(rows, delta, None), delta @ K[rows], atol=1e-12)
-    assert (len(computed) == 40) == (capacity == 40)
-
-
-def test_a_vote_is_sure_only_if_no_doubtful_sign_can_change_it():
-    pairs = list(itertools.combinations(range(4), 2))
-    values = np.array(list(itertools.product([-1.0, 0.05, 1.0], repeat=6)), np.float32)
-    table = np.zeros((len(values), 4, 4), np.float32)
-    table[:, *np.triu_indices(4, 1)] = values
-    sure = _winner_is_sure(table + table.transpose(0, 2, 1), np.full_like(table, 0.1))
-
-    def winners(row):
-        sides = [p if abs(v) < 0.1 else [p[int(v < 0)]] for p, v in zip(pairs, row, strict=True)]
-        return {np.bincount(votes).argmax() for votes in itertools.product(*sides)}
-
-    assert all(len(winners(row)) == 1 for row in values[sure])
-    assert sure[(np.abs(values) > 0.1).all(1) | (values[:, :3] == 1).all(1)].all()
+        assert_allclose(cache.block(rows), K[np.ix_(rows, rows)], atol=1e-12)
+        assert_allclose(cache.times(rows, delta), delta @ K[rows], atol=1e-12)
+    assert (sum(computed) == 40) == (capacity == 40)

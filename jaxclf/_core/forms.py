@@ -1,0 +1,95 @@
+"""The fast path that a kernel may offer: its values as a function of one matrix product."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxclf._core.products import row_products
+from jaxclf._core.pytrees import pytree, static
+from jaxclf._core.types import Numeric
+
+
+@pytree
+class ProductForm:
+    """k(a, b) = link(Σ scale·a·b + offset(a) + offset(b)).
+
+    ``link`` is "identity", "power", "tanh" or "exp". With "exp" a row's offset is minus half its
+    norm, which makes the RBF kernel; with the others it is half of ``constant``.
+    """
+
+    link: str = static()
+    scale: Numeric = 1.0
+    """One number, or one for each feature."""
+    constant: Numeric = 0.0
+    degree: int = static(default=1)
+
+    @property
+    def is_linear(self) -> bool:
+        return self.link == "identity"
+
+    @property
+    def shift_invariant(self) -> bool:
+        """Whether moving all rows alike leaves the values as they are."""
+        return self.link == "exp"
+
+    def norms(self, X: Array) -> Array:
+        """Σ scale·x², for each row."""
+        return (self._scaled(X) * X).sum(-1)
+
+    def offsets(self, norms: Any) -> Any:
+        xp = norms.__array_namespace__()
+        return -norms / 2 if self.shift_invariant else xp.full_like(norms, self.constant / 2)
+
+    def between(self, A: Array, a_norms: Array, B: Array, b_norms: Array) -> Array:
+        """The matrix for rows whose norms are known."""
+        A, B = (self._scaled(A), B) if len(A) < len(B) else (A, self._scaled(B))
+        sums = row_products(A, B) + self.offsets(a_norms)[:, None] + self.offsets(b_norms)
+        return self.apply(jnp.minimum(sums, 0) if self.shift_invariant else sums)
+
+    def apply(self, sums: Any) -> Any:
+        """The link. A NumPy array is overwritten."""
+        xp, into = (np, {"out": sums}) if isinstance(sums, np.ndarray) else (jnp, {})
+        if self.link == "power":
+            return xp.positive(_power(sums, self.degree), **into)
+        return sums if self.is_linear else getattr(xp, self.link)(sums, **into)
+
+    def error_scale(self, norms: Any, largest_norm: Any) -> Any:
+        """For each row, the size of the rounding error in any of its values, in epsilons."""
+        if self.shift_invariant:
+            # Only near rows, whose norms are alike, give values large enough to carry an error.
+            return 2 + 1.5 * norms
+        product = norms**0.5 * largest_norm**0.5
+        if self.link == "power":
+            return (1 + self.degree) * (product + 2 * abs(self.offsets(norms))) ** self.degree
+        return product if self.is_linear else 2 + product
+
+    def faults(self, n_features: int) -> dict[str, Any]:
+        """What is wrong with the kernel's parameters, for data of this width."""
+        xp = jnp if isinstance(self.scale, Array) or isinstance(self.constant, Array) else np
+        scale = xp.asarray(self.scale)
+        if scale.shape not in [(), (n_features,)]:
+            raise ValueError(
+                f"gamma must be one number or one for each of the {n_features} features; "
+                f"got shape {scale.shape}."
+            )
+        return {
+            "gamma contains NaN or infinity.": ~xp.isfinite(scale).all(),
+            "gamma must not be negative.": (scale < 0).any(),
+            "coef0 contains NaN or infinity.": ~xp.isfinite(self.constant).all(),
+        }
+
+    def _scaled(self, X: Array) -> Array:
+        return X * jnp.asarray(self.scale, X.dtype)
+
+
+def _power(base: Any, degree: int) -> Any:
+    """By squaring: NumPy's own power is many times slower."""
+    if degree < 3:
+        return base**degree
+    power = _power(base, degree // 2)  # never base itself, so it may be overwritten
+    power *= power
+    if degree % 2:
+        power *= base
+    return power

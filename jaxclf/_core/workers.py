@@ -1,0 +1,74 @@
+"""Share many short pieces of NumPy work among the cores, with threads that outlast one call."""
+
+import contextlib
+import contextvars
+import functools
+import os
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+import jax
+import numpy as np
+
+from jaxclf._core.devices import cores
+from jaxclf._core.threads import one_blas_thread
+
+Item = TypeVar("Item")
+
+# With more, they would mostly wait for Python's lock.
+_MOST_WORKERS = 8
+
+
+def n_workers() -> int:
+    return min(cores(), _MOST_WORKERS)
+
+
+def share(work: Callable[[Item], object], items: Iterable[Item]) -> None:
+    """Do the work for every item, on this thread and on any worker that is idle.
+
+    Calls may be nested. After an exception, as on Ctrl-C, no further item is begun.
+    """
+    waiting = deque(items)
+    device, x64 = jax.default_device.value, jax.enable_x64.value
+
+    def drain() -> None:
+        try:
+            while True:
+                try:
+                    item = waiting.popleft()
+                except IndexError:
+                    return
+                work(item)
+        finally:
+            waiting.clear()
+
+    def drain_in_callers_scope() -> None:
+        with jax.default_device(device), jax.enable_x64(x64):
+            drain()
+
+    helpers = [
+        _pool(os.getpid()).submit(contextvars.copy_context().run, drain_in_callers_scope)
+        for _ in range(min(len(waiting), n_workers()) - 1)
+    ]
+    drain()
+    for helper in helpers:
+        if not helper.cancel():
+            helper.result()
+
+
+@functools.cache
+def _pool(process: int) -> ThreadPoolExecutor:
+    """A forked process has none of its parent's threads, so each makes its own."""
+    return ThreadPoolExecutor(max(n_workers() - 1, 1), "jaxclf")
+
+
+@contextlib.contextmanager
+def sharing() -> Iterator[None]:
+    """The scope for `share`: BLAS's own threads would spin on the cores that the workers need."""
+    # Once glibc has freed a block this large, it keeps the pages of smaller ones. Until then it
+    # gives them back, and every tile would fault them in again.
+    np.empty(30 * 2**20, np.uint8)
+    with one_blas_thread():
+        yield

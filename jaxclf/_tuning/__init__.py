@@ -1,1 +1,0 @@
-"""Sizes and thresholds chosen by measurement, in a module for each model."""

@@ -1,0 +1,41 @@
+"""Solve for repeated rows as one row with their summed cost.
+
+Gradient steps share α evenly among copies, so each free row would otherwise bring all its copies
+into every working set.
+"""
+
+import numpy as np
+
+# Rows are merged if this share of them repeat, going by this many of their features.
+_REPEATED_SHARE = 0.15
+_FINGERPRINT_FEATURES = 128
+
+
+def find(X: np.ndarray, codes: np.ndarray) -> np.ndarray | None:
+    """For each row, the first equal row of its class; None if too few repeat to matter."""
+    sample = X[:, :: max(X.shape[1] // _FINGERPRINT_FEATURES, 1)]
+    fingerprints = np.einsum("ij,j->i", sample, np.sin(np.arange(sample.shape[1]) + 1)) + codes
+    if np.count_nonzero(np.diff(np.sort(fingerprints))) > (1 - _REPEATED_SHARE) * len(X):
+        return None
+    _, first, group = np.unique(fingerprints, return_index=True, return_inverse=True)
+    firsts = first[group]
+    equal = (codes[firsts] == codes) & (X[firsts] == X).all(1)
+    return np.where(equal, firsts, np.arange(len(X)))
+
+
+def merge(values: np.ndarray, firsts: np.ndarray) -> np.ndarray:
+    """Along the last axis, move each row's value onto its first copy's."""
+    sums = [np.bincount(firsts, row, len(firsts)) for row in values.reshape(-1, len(firsts))]
+    return np.reshape(sums, values.shape)
+
+
+def share_out(
+    coefficients: np.ndarray, C: float, weights: np.ndarray, firsts: np.ndarray
+) -> np.ndarray:
+    """Merged rows' coefficients, shared among their copies in proportion to their weights."""
+    totals = merge(weights, firsts)[firsts]
+    unit = np.where(np.isfinite(C * totals), C, 1)
+    # Dividing by the cost first keeps a row on its bound exactly.
+    return (
+        coefficients[:, firsts] / np.where(unit * totals > 0, unit * totals, 1) * (unit * weights)
+    )

@@ -1,0 +1,98 @@
+"""Choose how a fit is run. Only the problem decides, so the same input gives the same model."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from jaxclf._core import devices, workers
+from jaxclf._core.tiling import power_of_two
+from jaxclf.svc._driver import blocks
+from jaxclf.svc._driver.gram import Gram, even_slices, n_rows
+from jaxclf.svc._driver.operators import Cached, Computed
+from jaxclf.svc._solver.working_set import Plan
+
+# Up to this many rows in all the problems together, NumPy ends long before a compiler would.
+UNCOMPILED_ROWS = 640
+# Exact steps cost the cube of a block's size, so the blocks that may need them are small.
+_UNCOMPILED_BLOCK, _FLOAT64_BLOCK = 192, 256
+# Steps on two variables can solve a block almost exactly for little more.
+_FINEST_AIM = 1e-3
+# Rows that a large problem solves before it updates the others.
+SHORTLIST = 4096
+
+
+class Route:
+    """For problems of these ``lengths`` on one kernel matrix."""
+
+    def __init__(
+        self, gram: Gram, lengths: np.ndarray, n_classes: int, cache_bytes: float, shrinking: bool
+    ):
+        self.gram, self._lengths, self._shrinking = gram, lengths, shrinking
+        self._n_classes = n_classes
+        self.typical_error, self.largest_error = gram.scales.typical, gram.scales.own.max()
+        self._on_cpu = devices.on_cpu()
+        self._in_numpy = (
+            self._on_cpu
+            and not gram.on_device
+            and max(lengths.sum(), n_rows(gram.X)) <= UNCOMPILED_ROWS
+        )
+        self.tries_float32 = gram.fits_float32 and not self._in_numpy
+        self._workers = workers.n_workers() if gram.is_threadsafe and not self._in_numpy else 1
+        self._cache_bytes = cache_bytes / min(self._workers, len(lengths))
+        self._block = self._block_size()
+
+    def _block_size(self) -> int:
+        """One size for the whole fit, since each is a compilation."""
+        count, typical = len(self._lengths), self._lengths @ self._lengths / self._lengths.sum()
+        if self._in_numpy:
+            return _UNCOMPILED_BLOCK
+        if not self._on_cpu:
+            return min(power_of_two(max(int(typical), 32)), 2048)
+        if count >= 500 and typical <= 64:
+            return 16 if typical <= 16 else 64
+        # Many short problems have few support vectors each, and share the cost of a step.
+        is_short = typical <= (2048 if self._n_classes > 2 else 512)
+        return 256 if is_short or self.gram.most_free_rows <= 200 else 1024
+
+    def batches(self) -> Iterator[np.ndarray]:
+        """Problems of similar length, which are solved side by side; the longest come first."""
+        waiting = np.argsort(-self._lengths, kind="stable")
+        rising, start = -self._lengths[waiting], 0
+        while start < len(waiting):
+            longest = max(-rising[start], 1)
+            shortest = 0.7 * longest if longest > self._block else 0
+            end = int(np.searchsorted(rising, -shortest, "right"))
+            for own in even_slices(end - start, self._batch_size(longest), self._workers):
+                yield waiting[start:end][own]
+            start = end
+
+    def _batch_size(self, length: int) -> int:
+        """Enough problems to hide Python's overhead, while their arrays stay small."""
+        if self.gram.on_device:
+            values = length * (self._block + self.gram.X.shape[1])
+            return power_of_two(self.gram.batch_values // values + 1) // 2 or 1
+        most = 2**16 // length
+        if self.gram.is_costly and length > self._block:  # each needs room for half of its rows
+            most = min(most, int(self._cache_bytes / (2 * length**2)))
+        return max(most, 1)
+
+    def plan(self, width: int, dtype: np.dtype) -> Plan:
+        if self._in_numpy:
+            return Plan((self._block,), blocks.in_numpy, _FINEST_AIM)
+        block = self._block if dtype == np.float32 else min(self._block, _FLOAT64_BLOCK)
+        shortlist = SHORTLIST if width < 150_000 and self._on_cpu else 4 * SHORTLIST
+        # A shortlist would only compute again what a cache of an eighth of the rows holds.
+        is_cached = (
+            self.gram.is_costly and width * (width / 8) * dtype.itemsize <= self._cache_bytes
+        )
+        shrinks = self._shrinking and width > 2 * shortlist and not is_cached
+        return Plan(
+            (shortlist, block) if shrinks else (block,), blocks.compiled(block), _FINEST_AIM
+        )
+
+    def operator(self, index: np.ndarray, dtype: np.dtype) -> Computed | Cached:
+        self.gram.keep(dtype)
+        computed = Computed(self.gram, index, dtype)
+        if self.gram.is_costly and index.shape[1] > self.plan(index.shape[1], dtype).sizes[-1]:
+            return Cached.around(computed, self._cache_bytes)
+        return computed

@@ -1,0 +1,106 @@
+"""The driver's float64 record of β and its gradient, with a bound on each gradient's error."""
+
+import numpy as np
+
+from jaxclf.svc._driver.gram import Gram
+from jaxclf.svc._driver.operators import nonzero_first
+from jaxclf.svc._solver.arrays import pick, put
+from jaxclf.svc._solver.dual import Dual
+from jaxclf.svc._solver.working_set import State
+
+# A worst-case bound is about this far above the errors that occur, whose signs are mixed.
+_BOUND_PESSIMISM = 100
+# Another order of summation must find about the same violation, so rounding counts several times.
+_ROUNDINGS_ALLOWED_FOR = 4
+
+
+class Solution:
+    """A batch of problems, one in each row of every array.
+
+    Gradients come cheaply from the float32 solver. Only those whose error could matter are computed
+    again, from scratch and in float64.
+    """
+
+    def __init__(self, gram: Gram, index: np.ndarray, dual: Dual, beta: np.ndarray):
+        self._gram, self._index, self.dual = gram, index, dual
+        self._worst_scale = gram.scales.worst[index]
+        self._overflows = np.where(np.isfinite(gram.scales.own)[index].all(1), 0, np.inf)
+        self.beta, self.gradient, self._error = beta, dual.linear + 0, np.zeros_like(beta)
+        if beta.any():
+            self.beta = dual.balance(beta)
+            self._recompute((dual.lower < dual.upper) & self.beta.any(1, keepdims=True))
+            self._drop_if_useless()
+
+    @property
+    def allowance(self) -> np.ndarray:
+        """For the error that even float64 leaves in the support vectors' gradients."""
+        support = nonzero_first(self.beta != 0)
+        beta = pick(self.beta, support)
+        roots = np.sqrt(self._gram.scales.own[pick(self._index, support)]) * (beta != 0)
+        rounding = roots.max(1, initial=0) * np.linalg.norm(roots * beta, axis=1)
+        return _ROUNDINGS_ALLOWED_FOR * np.finfo(float).eps * rounding + self._overflows
+
+    def widen(self, dual: Dual) -> None:
+        """Take a box that is no smaller, and scale β up to it if the objective falls that way."""
+        self.dual, beta = dual, self.beta
+        products = self.gradient - dual.linear
+        room = np.where(beta != 0, np.where(beta > 0, dual.upper, dual.lower) / beta, np.inf).min(1)
+        best = -(dual.linear * beta).sum(1) / (beta * products).sum(1)
+        extra = np.where(best > (1 + room) / 2, room - 1, 0)[:, None]
+        self.beta = dual.add(beta, extra * beta, np.float64)
+        self.gradient = self.gradient + extra * products
+        self._error *= 1 + extra
+        self._drop_if_useless()
+
+    def _drop_if_useless(self) -> None:
+        if self.dual.total is None:  # or 0 is no place to start from
+            useless = ~(self.dual.objective(self.beta, self.gradient) <= 0)
+            self.beta[useless] = self._error[useless] = 0
+            self.gradient[useless] = self.dual.linear[useless]
+
+    def add(self, start: np.ndarray, state: State, kept: np.ndarray) -> None:
+        """Take in the ``kept`` problems of a solver that began with the gradient ``start``."""
+        dtype, kept = start.dtype, kept[:, None]
+        delta = np.where(kept, state.x, 0)
+        # Other rows stay at 0, and in an easy problem they are nearly all.
+        live = nonzero_first((self.beta != 0) | (delta != 0))
+        box = Dual(None, pick(self.dual.lower, live), pick(self.dual.upper, live), self.dual.total)
+        moved = box.add(pick(self.beta, live), pick(delta, live).astype(np.float64), dtype)
+        balanced = box.balance(moved)
+        self.beta = put(self.beta, live, balanced)
+        self.gradient = self.gradient + np.where(kept, state.gradient - start.astype(np.float64), 0)
+        # The solver's gradient knows nothing of the balancing. No kernel value exceeds the scale.
+        unseen = np.abs(balanced - moved).sum(1, keepdims=True)
+        epsilon, path_length = float(np.finfo(dtype).eps), state.path_length[:, None]
+        products = self._worst_scale * (2 * epsilon * path_length + unseen)
+        sums = 16 * epsilon * (np.abs(start) + np.abs(state.gradient))
+        changed = kept & (self.dual.lower < self.dual.upper) & (path_length + unseen > 0)
+        self._error += np.where(changed, products + sums, 0)
+
+    def certify(self, tol: float, thorough: bool) -> np.ndarray:
+        """The true violation. If ``thorough``, make the intercept and objective accurate too."""
+        beta, gradient, error, dual = self.beta, self.gradient, self._error, self.dual
+        if error.any():
+            may_fall, may_rise = beta > dual.lower, beta < dual.upper
+            low, high = gradient - error, gradient + error
+            wanted = may_fall & (high >= np.where(may_fall, low, -np.inf).max(1, keepdims=True))
+            wanted |= may_rise & (low <= np.where(may_rise, high, np.inf).min(1, keepdims=True))
+            if thorough:
+                wanted |= may_fall & may_rise & (error > tol / 10)
+                wanted |= (beta != 0) & (error > _BOUND_PESSIMISM * tol)
+            self._recompute(wanted & (error > 0))
+        return dual.violation(beta, self.gradient)
+
+    def forget_errors(self, problems: np.ndarray) -> None:
+        """Recompute every inexact gradient of these problems."""
+        self._recompute(problems[:, None] & (self._error > 0))
+
+    def _recompute(self, wanted: np.ndarray) -> None:
+        if not wanted.any():
+            return
+        problems = slice(None) if wanted.any(1).all() else np.flatnonzero(wanted.any(1))
+        index, beta, linear = self._index[problems], self.beta[problems], self.dual.linear[problems]
+        places, support = nonzero_first(wanted[problems]), nonzero_first(beta != 0)
+        exact = self._gram.expand(pick(index, support), pick(beta, support), pick(index, places))
+        self.gradient[problems] = put(self.gradient[problems], places, exact + pick(linear, places))
+        self._error[problems] = put(self._error[problems], places, 0)

@@ -1,0 +1,95 @@
+"""The few operations that NumPy and JAX spell differently. The rest goes by the array namespace."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxclf._core import products
+from jaxclf._core.sharding import replicated
+
+T = TypeVar("T")
+
+
+def namespace(array: Any) -> Any:
+    return np if isinstance(array, np.ndarray | np.generic) else jnp
+
+
+def loop(xp: Any, unfinished: Callable[[T], Any], step: Callable[[T], T], state: T) -> T:
+    if xp is jnp:
+        return lax.while_loop(unfinished, step, state)
+    while unfinished(state):
+        state = step(state)
+    return state
+
+
+def matmul(a: Any, b: Any) -> Any:
+    return a @ b if isinstance(a, np.ndarray) else products.matmul(a, b)
+
+
+def together(*numbers: Any) -> Any:
+    """The numbers, which XLA then computes in one kernel and not in one for each division."""
+    if namespace(numbers[0]) is np:
+        return numbers
+    return lax.optimization_barrier(jnp.stack(numbers))
+
+
+def at(array: Any, index: Any) -> Any:
+    """``array[index]`` for an index that is in range, which compiles to less than indexing does."""
+    if isinstance(array, np.ndarray):
+        return array[index]
+    return lax.dynamic_index_in_dim(array, index, keepdims=False, allow_negative_indices=False)
+
+
+def pick(vectors: Any, places: Any) -> Any:
+    """``vectors[places]``, where None is every place. NumPy has a batch; JAX uses ``vmap``."""
+    if places is None:
+        return vectors
+    if not isinstance(vectors, np.ndarray):
+        return vectors[places]
+    if vectors.flags.c_contiguous:  # a flat index is twice as fast
+        return vectors.take(_flat(vectors, places))
+    return vectors[np.arange(len(vectors))[:, None], places]
+
+
+def _flat(vectors: np.ndarray, places: np.ndarray) -> np.ndarray:
+    return (
+        places + np.arange(len(vectors))[:, None] * vectors.shape[1] if len(vectors) > 1 else places
+    )
+
+
+def put(vectors: Any, places: Any, values: Any) -> Any:
+    """A copy with ``values`` where `pick` would read."""
+    if places is None:
+        return values
+    if isinstance(vectors, np.ndarray):
+        vectors = vectors.copy()
+        vectors.ravel()[_flat(vectors, places)] = values
+        return vectors
+    return vectors.at[places].set(values, unique_indices=True)
+
+
+def largest(scores: Any, count: int) -> Any:
+    """Where the ``count`` largest scores are, with the least of them last."""
+    if isinstance(scores, np.ndarray):
+        return np.argpartition(-scores, count - 1)[..., :count]
+    # On a CPU, float64 or a later slice would turn top_k into a full sort.
+    return lax.optimization_barrier(lax.top_k(replicated(scores.astype(jnp.float32)), count)[1])
+
+
+def nearly_argmax(scores: Any) -> Any:
+    """The place of a score that is the largest but for its last few bits.
+
+    XLA's own argmax is scalar code on a CPU, and four times slower than this integer maximum.
+    """
+    if isinstance(scores, np.ndarray):
+        return scores.argmax()
+    integers = jnp.iinfo(f"int{8 * scores.itemsize}")
+    bits: jax.Array = lax.bitcast_convert_type(scores, integers.dtype)
+    ordered = bits ^ ((bits >> (integers.bits - 1)) & integers.max)
+    mask = (1 << (len(scores) - 1).bit_length()) - 1
+    packed = (ordered & ~mask) | lax.iota(bits.dtype, len(scores))
+    return (packed.max() & mask).astype(jnp.int32)

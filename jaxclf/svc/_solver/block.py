@@ -1,0 +1,66 @@
+"""Solve one dense block: gradient steps first, and exact steps where those do not end it soon."""
+
+from typing import Any, NamedTuple
+
+from jaxclf._core import devices
+from jaxclf._core.types import Numeric
+from jaxclf.svc._solver import exact_steps, gradient_steps, pair_steps
+from jaxclf.svc._solver.arrays import namespace
+from jaxclf.svc._solver.dual import Dual
+
+MOST_STEPS = 2**31 - 1
+"""The largest count that the solver's int32 counters hold."""
+
+# So many steps on two variables cost about one gradient step, and are counted as one.
+PAIR_STEPS_PER_STEP = 16
+
+
+class Goal(NamedTuple):
+    """When to stop."""
+
+    tol: Numeric
+    max_steps: Numeric
+    noise: Numeric
+    """The gradient's rounding error for ‖x‖ = 1; aiming below it is wasted."""
+
+
+class Budget(NamedTuple):
+    """The steps that one block may take. Beyond them, a fresh block gains more."""
+
+    gradient: int
+    check_every: int
+    """Gradient steps between stopping tests; 0 if they are too few to need any."""
+    pair: int = 0
+
+    @property
+    def steps(self) -> int:
+        return self.gradient + self.pair // PAIR_STEPS_PER_STEP
+
+
+def gradient_only(size: int, itemsize: int) -> Budget:
+    """For problems side by side, and for a GPU, where a step on two variables is all overhead."""
+    check_every = 32 if not devices.on_cpu() else 4 if size <= 128 else 8
+    # Only float64 has the digits for exact steps on a face, and there they soon gain more.
+    return Budget(1200 if itemsize == 4 else 400, check_every)
+
+
+def iterate(K: Any, dual: Dual, goal: Goal, budget: Budget) -> tuple[Any, Any, Any]:
+    """Gradient steps and then steps on two variables: x, its gradient, and the steps counted."""
+    xp = namespace(K)
+    most = xp.minimum(goal.max_steps, budget.gradient)
+    x, gradient, steps = gradient_steps.descend(K, dual, goal.tol, most, budget.check_every)
+    if budget.pair:
+        most = PAIR_STEPS_PER_STEP * (xp.minimum(goal.max_steps, budget.steps) - steps)
+        x, gradient, pairs = pair_steps.improve(K, dual, x, gradient, goal.tol, most)
+        steps += pairs // PAIR_STEPS_PER_STEP
+    return x, gradient, steps
+
+
+def solve(K: Any, dual: Dual, goal: Goal, budget: Budget) -> tuple[Any, Any]:
+    """An x that is no worse than 0, and the number of steps taken."""
+    x, gradient, steps = iterate(K, dual, goal, budget)
+    if K.itemsize == 8:
+        most = (steps >= budget.steps) * (goal.max_steps - steps)
+        x, more = exact_steps.improve(K, dual, x, gradient, goal.tol, most)
+        steps += more
+    return x, steps

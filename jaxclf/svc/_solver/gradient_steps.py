@@ -1,0 +1,71 @@
+"""Accelerated projected gradient on one dense block."""
+
+from typing import Any, NamedTuple
+
+import optax
+
+from jaxclf._core.types import Numeric
+from jaxclf.svc._solver.arrays import loop, matmul, namespace, together
+from jaxclf.svc._solver.dual import Dual
+from jaxclf.svc._solver.momentum import MomentumState, restarted_momentum
+from jaxclf.svc._solver.projection import project
+
+# A step this many boxes long loses the box's digits when it is projected back.
+_LONGEST_STEP = 16
+
+
+class _Iterate(NamedTuple):
+    x: Numeric
+    gradient: Numeric
+    momentum: MomentumState
+    multiplier: Numeric  # of the hyperplane: it starts each projection near its answer
+    steps: Numeric
+
+
+def descend(K: Any, dual: Dual, tol: Any, most: Any, check_every: int) -> tuple[Any, Any, Any]:
+    """From 0, an x that is no worse, its gradient, and the number of steps taken.
+
+    The stopping test costs half a step, so it is made every ``check_every`` steps; with 0, never.
+    """
+    xp = namespace(K)
+    zero = xp.zeros_like(dual.linear)
+    optimizer = _optimizer_for(K, dual, is_long=check_every > 0)
+
+    def step(it: _Iterate) -> _Iterate:
+        updates, momentum = optimizer.update(it.gradient, it.momentum, it.x)
+        size = momentum.step_size
+        x, shift = project(it.x + updates, dual.lower, dual.upper, it.multiplier * size)
+        return _Iterate(x, dual.linear + matmul(K, x), momentum, shift / size, it.steps + 1)
+
+    def steps_until(end: Any, it: _Iterate) -> _Iterate:
+        return loop(xp, lambda it: it.steps < end, step, it)
+
+    def unfinished(it: _Iterate) -> Any:
+        return (it.steps < most) & (dual.violation(it.x, it.gradient) > tol)
+
+    def until_next_test(it: _Iterate) -> _Iterate:
+        return steps_until(xp.minimum(it.steps + check_every, most), it)
+
+    it = _Iterate(zero, dual.linear, optimizer.init(zero), zero[0], xp.int32(0))
+    it = loop(xp, unfinished, until_next_test, it) if check_every else steps_until(most, it)
+
+    # Momentum is not monotone. If it ended uphill, go back to the lowest point on the way to x.
+    change = it.gradient - dual.linear
+    slope, bend = matmul(xp.stack([dual.linear, change]), it.x)
+    share = xp.where(slope + bend / 2 <= 0, 1, xp.where(slope < 0, -slope / bend, 0))
+    return share * it.x, dual.linear + share * change, it.steps
+
+
+def _optimizer_for(K: Any, dual: Dual, is_long: bool) -> optax.GradientTransformation:
+    xp = namespace(K)
+    limits, diagonal = xp.finfo(K.dtype), K.diagonal()
+    used = (dual.lower < dual.upper).astype(K.dtype)
+    sizes = xp.stack([abs(diagonal), abs(dual.linear), dual.upper - dual.lower])
+    size, pull, width = xp.where(used > 0, sizes, 0).max(1) + limits.tiny**0.5
+    largest_step = xp.minimum(_LONGEST_STEP * width / pull, 1 / (limits.eps * size))
+    # Either is too bold a start, which the first step corrects.
+    curvature = size
+    if is_long:  # the mean curvature within the hyperplane, which may be far less
+        trace, total, count = matmul(xp.stack([diagonal, matmul(K, used), used]), used)
+        curvature = (trace - total / xp.maximum(count, 1)) / xp.maximum(count, 1)
+    return restarted_momentum(*together(1 / xp.maximum(curvature, 1 / largest_step), largest_step))

@@ -1,0 +1,40 @@
+"""The exact projection onto box ∩ hyperplane."""
+
+from typing import Any
+
+from jaxclf.svc._solver.arrays import loop, matmul, namespace
+
+# Newton needs one or two; bisection needs at most a float64's digits.
+_MOST_ITERATIONS = 100
+
+
+def project(point: Any, lower: Any, upper: Any, shift: Any) -> tuple[Any, Any]:
+    """The nearest x with ``lower ≤ x ≤ upper`` and Σx = 0, and the λ with x = clip(point - λ).
+
+    Σ clip(point - λ) falls with λ and is piecewise linear, so Newton's method from ``shift``, kept
+    inside a bracket, lands on the root as soon as it is on the right piece.
+    """
+    xp, ones = namespace(point), namespace(point).ones_like(point)
+
+    def clipped(shift: Any) -> Any:
+        return xp.minimum(xp.maximum(point - shift, lower), upper)
+
+    def improve(search: Any) -> Any:
+        shift, below, above, iteration = search
+        x = clipped(shift)
+        free = ((x > lower) & (x < upper)).astype(x.dtype)
+        excess, n_free, size = matmul(xp.stack([x, free, abs(x)]), ones)
+        below, above = xp.where(excess > 0, shift, below), xp.where(excess < 0, shift, above)
+        # A flat piece has no slope to follow, so leap further each time.
+        newton = shift + excess * xp.where(n_free > 0, 1 / n_free, xp.exp2(iteration))
+        bracketed, middle = xp.isfinite(below + above), (below + above) / 2
+        moved = xp.where(((newton > below) & (newton < above)) | ~bracketed, newton, middle)
+        ended = ~(abs(excess) > xp.finfo(x.dtype).eps * size) | ((newton == shift) & (n_free > 0))
+        ended |= bracketed & ((moved == below) | (moved == above))
+        iteration = xp.where(ended, _MOST_ITERATIONS, iteration + 1)
+        return xp.stack([xp.where(ended, shift, moved), below, above, iteration])
+
+    # The search's four numbers are one array, since each array is another kernel to compile.
+    start = xp.asarray([shift, -xp.inf, xp.inf, 0], point.dtype)
+    shift = loop(xp, lambda search: search[3] < _MOST_ITERATIONS, improve, start)[0]
+    return clipped(shift), shift
