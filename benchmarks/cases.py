@@ -85,6 +85,7 @@ def tuning() -> Iterator[Case]:
     grid = Job({"Cs": np.logspace(-1, 2, 6), "gammas": np.logspace(-3, 0, 5), "cv": 5}, FIT)
     yield Case("SVCCV, 5,000 of letter", letter, lineups.SVC_CV, grid)
     yield Case("SVCCV, 5,000 of letter halves", letter, lineups.SVC_CV, grid, Dataset.halved)
+    yield Case("SVCCV, spambase", partial(data.everyday, "spambase"), lineups.SVC_CV, grid)
     yield Case("SVCCV, svmguide1", _scaled_svmguide1, lineups.SVC_CV, grid)
     yield Case(
         "k = 1..50, 5,000 of letter", letter, lineups.KNN_CV, Job({"max_neighbors": 50}, FIT)

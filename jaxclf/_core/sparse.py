@@ -19,7 +19,7 @@ def products_with(X: Any) -> Callable[[Any], np.ndarray]:
     A few common columns hold most of the work, and a dense column is added many times faster than
     a sparse one. Each pair is summed in the same order whatever the batch, so equal rows tie.
     """
-    compact = _compactor(X)
+    compact = compactor(X)
     columns = compact(X).T.tocsr()
     is_common = np.diff(columns.indptr) > COMMON_COLUMN_SHARE * X.shape[0]
     common = columns[is_common].toarray()
@@ -39,12 +39,12 @@ def products_with(X: Any) -> Callable[[Any], np.ndarray]:
 
 def sums_with(X: Any, term: Callable[[Any, Any], Any]) -> Callable[[Any], np.ndarray]:
     """A function from CSR queries to the sums of ``term(x, q)`` over the columns both store."""
-    compact = _compactor(X)
+    compact = compactor(X)
     columns = compact(X).T.tocsr()
     return lambda queries: _sum_shared(term, compact(queries), columns)
 
 
-def _compactor(X: Any) -> Callable[[Any], Any]:
+def compactor(X: Any) -> Callable[[Any], Any]:
     """A function that drops the columns which ``X`` does not use, if it declares very many."""
     if X.shape[1] <= 4 * X.nnz + 1:
         return lambda rows: rows

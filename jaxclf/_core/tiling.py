@@ -35,6 +35,23 @@ def bucket(n: int, smallest: int = 1) -> int:
     return round_up(max(n, smallest), ceiling // (2 * BUCKETS_PER_DOUBLING))
 
 
+def even_slices(length: int, most: int, multiple: int = 1) -> list[slice]:
+    """Slices of at most ``most``, and if there is enough for that, a ``multiple`` of them."""
+    count = min(round_up(-(-length // most), multiple), length)
+    return [slice(length * i // count, length * (i + 1) // count) for i in range(count)]
+
+
+def n_rows(X: Any) -> int:
+    return X.shape[0] if hasattr(X, "shape") else len(X)
+
+
+def take(X: Any, index: np.ndarray | slice) -> Any:
+    """Rows of an array, a data frame or a list, in the same kind of container."""
+    if isinstance(X, list | tuple) and not isinstance(index, slice):
+        return [X[i] for i in index]
+    return getattr(X, "iloc", X)[index]
+
+
 def aligned_empty(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
     """An uninitialised array that ``jax.device_put`` shares with a CPU, and does not copy."""
     size = math.prod(shape) * np.dtype(dtype).itemsize

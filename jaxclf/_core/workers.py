@@ -4,9 +4,10 @@ import contextlib
 import contextvars
 import functools
 import os
+import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
 import jax
@@ -48,10 +49,12 @@ def share(work: Callable[[Item], object], items: Iterable[Item]) -> None:
         with jax.default_device(device), jax.enable_x64(x64):
             drain()
 
-    helpers = [
-        _pool(os.getpid()).submit(contextvars.copy_context().run, drain_in_callers_scope)
-        for _ in range(min(len(waiting), n_workers()) - 1)
-    ]
+    pool, idle = _pool(os.getpid())
+    helpers: list[Future] = []
+    # A task that waited in the pool's queue would keep this call's arrays alive.
+    while len(helpers) < len(waiting) - 1 and idle.acquire(blocking=False):
+        helpers.append(pool.submit(contextvars.copy_context().run, drain_in_callers_scope))
+        helpers[-1].add_done_callback(lambda _: idle.release())
     drain()
     for helper in helpers:
         if not helper.cancel():
@@ -59,9 +62,10 @@ def share(work: Callable[[Item], object], items: Iterable[Item]) -> None:
 
 
 @functools.cache
-def _pool(process: int) -> ThreadPoolExecutor:
+def _pool(process: int) -> tuple[ThreadPoolExecutor, threading.Semaphore]:
     """A forked process has none of its parent's threads, so each makes its own."""
-    return ThreadPoolExecutor(max(n_workers() - 1, 1), "jaxclf")
+    helpers = n_workers() - 1
+    return ThreadPoolExecutor(max(helpers, 1), "jaxclf"), threading.Semaphore(helpers)
 
 
 @contextlib.contextmanager

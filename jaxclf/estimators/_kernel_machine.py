@@ -11,11 +11,11 @@ from jaxclf import kernels
 from jaxclf._core.devices import working_on
 from jaxclf._core.memory import require_memory
 from jaxclf._core.sharding import mesh_for
-from jaxclf._core.tiling import dense
+from jaxclf._core.tiling import dense, n_rows
 from jaxclf._core.types import Rows
 from jaxclf.estimators._arrays import answers_in_kind, for_drivers, to_host
 from jaxclf.estimators._base import Classifier
-from jaxclf.svc._driver import AnyKernel, Machine, Predictor, n_rows, normals, product_form
+from jaxclf.svc._driver import Machine, Predictor, normals, product_form
 
 
 class KernelMachine(Classifier):
@@ -114,7 +114,7 @@ class KernelMachine(Classifier):
     def _sparse_format(self) -> str | bool:
         return self.kernel != "precomputed" and "csr"
 
-    def _kernel(self) -> AnyKernel:
+    def _kernel(self) -> Any:
         named = {
             "linear": kernels.Linear(),
             "poly": kernels.Polynomial(self._gamma, float(self.coef0), int(self.degree)),

@@ -22,15 +22,7 @@ from jaxclf.estimators._base import (
 )
 from jaxclf.estimators._compat import Interval, StrOptions
 from jaxclf.estimators._kernel_machine import KernelMachine
-from jaxclf.svc._driver import (
-    Fits,
-    Machine,
-    Outcome,
-    Settings,
-    Stopping,
-    product_form,
-    scale_gamma,
-)
+from jaxclf.svc._driver import Fits, Machine, Outcome, Settings, Stopping, product_form, scale_gamma
 
 _SCALE = "Scale the features (for example with StandardScaler)"
 _ERRORS = {

@@ -15,12 +15,13 @@ from sklearn.metrics import check_scoring
 from sklearn.model_selection import check_cv
 
 from jaxclf._core.monitor import Monitor
+from jaxclf._core.tiling import take
 from jaxclf._core.types import Rows
 from jaxclf.estimators._arrays import to_host
 from jaxclf.estimators._base import check_weights, fitting
 from jaxclf.estimators._kernel_machine import KernelMachine
 from jaxclf.estimators.svc import SVC
-from jaxclf.svc._driver import Fits, Machine, Outcome, take
+from jaxclf.svc._driver import Fits, Machine, Outcome
 
 _SHARED = (
     "kernel",

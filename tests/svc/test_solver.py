@@ -144,7 +144,7 @@ def test_row_cache_gives_products_and_blocks_whatever_it_evicts(capacity):
         computed.append(len(A) * (len(B) == 40))
         return oracles.gram(A, B)
 
-    cache = RowCache(for_training(X, kernel, None), np.arange(40), K.dtype, capacity * 40 * 8)
+    cache = RowCache(for_training(X, kernel, None), np.arange(40), np.empty(capacity * 40))
     computed.clear()
     for _ in range(30):
         rows, delta = rng.permutation(40)[:12], rng.normal(size=12) * (rng.random(12) < 0.8)

@@ -9,9 +9,9 @@ from scipy.spatial.distance import cdist
 
 from jaxclf._core.forms import ProductForm
 from jaxclf._core.memory import require_memory
-from jaxclf._core.tiling import dense
+from jaxclf._core.tiling import dense, even_slices
 from jaxclf._core.types import Rows
-from jaxclf.svc._driver.gram import TILE, Gram, Scales, Values, even_slices, stacked
+from jaxclf.svc._driver.gram import TILE, Gram, Scales, Values, stacked
 
 # From this many features, a stored kernel value is read faster than it is computed.
 _WIDE = 200

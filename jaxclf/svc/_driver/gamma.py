@@ -3,8 +3,9 @@
 import numpy as np
 from scipy import sparse
 
+from jaxclf._core.tiling import even_slices
 from jaxclf._core.types import Rows
-from jaxclf.svc._driver.gram import TILE, even_slices
+from jaxclf.svc._driver.gram import TILE
 
 
 def scale_gamma(X: Rows, weights: np.ndarray) -> float:

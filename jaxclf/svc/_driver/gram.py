@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxclf._core import workers
 from jaxclf._core.forms import ProductForm
-from jaxclf._core.tiling import aligned_empty, round_up
+from jaxclf._core.tiling import aligned_empty, even_slices, n_rows, take
 from jaxclf._core.types import Rows
 
 # Kernel values that one core takes through several passes: few enough to stay in its cache.
@@ -65,9 +65,9 @@ class Gram(abc.ABC):
     def rows(self, index: np.ndarray, dtype: np.dtype) -> Any:
         """Training rows, for the function that `against` gives."""
 
-    @abc.abstractmethod
     def queries(self, X: Rows, dtype: np.dtype) -> Any:
         """Other rows in the same form, as a batch of one."""
+        return [X]
 
     @abc.abstractmethod
     def against(self, index: np.ndarray, dtype: np.dtype) -> Values:
@@ -172,20 +172,3 @@ class Gram(abc.ABC):
 def stacked(matrices: Iterable[np.ndarray], out: np.ndarray | None) -> np.ndarray:
     first, *others = matrices
     return np.stack([first, *others], out=out) if others or out is not None else first[None]
-
-
-def even_slices(length: int, most: int, multiple: int = 1) -> list[slice]:
-    """Slices of at most ``most``, and if there is enough for that, a ``multiple`` of them."""
-    count = min(round_up(-(-length // most), multiple), length)
-    return [slice(length * i // count, length * (i + 1) // count) for i in range(count)]
-
-
-def n_rows(X: Any) -> int:
-    return X.shape[0] if hasattr(X, "shape") else len(X)
-
-
-def take(X: Any, index: np.ndarray | slice) -> Any:
-    """Rows of an array, a data frame or a list, in the same kind of container."""
-    if isinstance(X, list | tuple) and not isinstance(index, slice):
-        return [X[i] for i in index]
-    return getattr(X, "iloc", X)[index]

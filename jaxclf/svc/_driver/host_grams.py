@@ -11,10 +11,10 @@ from scipy import sparse
 
 from jaxclf._core import workers
 from jaxclf._core.forms import ProductForm
-from jaxclf._core.sparse import products_with
-from jaxclf._core.tiling import dense
+from jaxclf._core.sparse import compactor, products_with
+from jaxclf._core.tiling import dense, even_slices, n_rows, take
 from jaxclf._core.types import Rows
-from jaxclf.svc._driver.gram import TILE, Gram, Scales, Values, even_slices, n_rows, stacked, take
+from jaxclf.svc._driver.gram import TILE, Gram, Scales, Values, stacked
 
 # Rows that the size of a caller's kernel values is estimated from.
 _SCALE_SAMPLE = 64
@@ -31,9 +31,6 @@ class _OneByOne(Gram):
     def rows(self, index: np.ndarray, dtype: np.dtype) -> list:
         return [take(self.X, own) for own in index]
 
-    def queries(self, X: Rows, dtype: np.dtype) -> list:
-        return [X]
-
     def against(self, index: np.ndarray, dtype: np.dtype) -> Values:
         functions = [self._against(B) for B in self.rows(index, dtype)]
         return lambda batch, out=None: stacked(map(operator.call, functions, batch), out)
@@ -45,6 +42,7 @@ class SparseGram(_OneByOne):
         self._stretch = np.sqrt(form.scale, dtype=np.float64)
         (self.X,) = self.queries(X, np.dtype(np.float64))
         self.scales = Scales.of(form, _norms(self.X))
+        self._narrow = compactor(self.X)(self.X) if form.is_linear else self.X
 
     def worth_storing(self, rows_per_class: float) -> bool:
         # The linear kernel needs values only for blocks, but a few outweigh a small matrix.
@@ -69,10 +67,10 @@ class SparseGram(_OneByOne):
     def expand(self, sources: np.ndarray, weights: np.ndarray, targets: np.ndarray) -> np.ndarray:
         if not self.form.is_linear:
             return super().expand(sources, weights, targets)
-        found = []
+        X, found = self._narrow, []
         for own, factors, wanted in zip(sources, weights, targets, strict=True):
-            normal, are_many = factors @ self.X[own], 2 * len(wanted) > self.X.shape[0]
-            found.append((self.X @ normal)[wanted] if are_many else self.X[wanted] @ normal)
+            w = factors @ X[own]
+            found.append((X @ w)[wanted] if 2 * len(wanted) > X.shape[0] else X[wanted] @ w)
         return np.array(found, weights.dtype)
 
 
@@ -119,9 +117,6 @@ class StoredGram(Gram):
     def rows(self, index: np.ndarray, dtype: np.dtype) -> np.ndarray:
         return index
 
-    def queries(self, X: Rows, dtype: np.dtype) -> Any:
-        raise NotImplementedError("A stored matrix has no values for other rows.")
-
     def against(self, index: np.ndarray, dtype: np.dtype) -> Values:
         def values(rows: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
             if len(index) == 1:
@@ -164,13 +159,15 @@ def weighted_rows(matrix: np.ndarray, rows: np.ndarray, weights: np.ndarray) -> 
     return sums.sum(0)
 
 
-def sampled_scales(gram: Gram, size: int) -> Scales:
+def with_sampled_scales(gram: Gram) -> Gram:
     """Only a look at every value could bound them, so no gradient is trusted."""
+    size = n_rows(gram.X)
     rows, dtype = np.arange(size)[None], np.dtype(np.float64)
     diagonal = [gram.block(rows[:, own], dtype)[0].diagonal() for own in even_slices(size, 64)]
     sample = gram.against(rows, dtype)(gram.rows(rows[:, :: size // _SCALE_SAMPLE + 1], dtype))[0]
     sizes = np.maximum(np.abs(sample).max(0), np.abs(np.concatenate(diagonal)))
-    return Scales(np.full(size, np.inf), sizes)
+    gram.scales = Scales(np.full(size, np.inf), sizes)
+    return gram
 
 
 def symmetric(K: np.ndarray) -> np.ndarray:

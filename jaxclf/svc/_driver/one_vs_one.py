@@ -8,10 +8,10 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxclf._core.memory import require_memory
+from jaxclf._core.tiling import take
 from jaxclf._core.types import Rows
 from jaxclf.svc._driver import duplicates, grams, refine
 from jaxclf.svc._driver.dense_gram import DenseGram
-from jaxclf.svc._driver.gram import take
 from jaxclf.svc._driver.machine import Machine, pair_sums
 from jaxclf.svc._driver.pairs import Pairs
 from jaxclf.svc._driver.refine import Outcome, Stopping

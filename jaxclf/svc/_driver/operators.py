@@ -1,12 +1,13 @@
 """The solver's operators for a batch of problems on a `Gram`."""
 
+from functools import partial
 from typing import NamedTuple, Self
 
 import numpy as np
 
 from jaxclf._core import workers
-from jaxclf._core.tiling import aligned_empty
-from jaxclf.svc._driver.gram import TILE, Gram, Values, even_slices, stacked
+from jaxclf._core.tiling import aligned_empty, even_slices
+from jaxclf.svc._driver.gram import TILE, Gram, Values, stacked
 from jaxclf.svc._driver.host_grams import look_up, weighted_rows
 from jaxclf.svc._solver.arrays import pick
 
@@ -48,14 +49,14 @@ class Computed(NamedTuple):
 class RowCache:
     """Keeps the kernel rows of one problem that were computed most recently, in a ring."""
 
-    def __init__(self, gram: Gram, index: np.ndarray, dtype: np.dtype, cache_bytes: float):
-        self._gram, self._index, self._dtype, size = gram, index, dtype, len(index)
-        capacity = int(min(max(cache_bytes // (size * dtype.itemsize), 1), size))
-        self._store = np.empty((capacity, size), dtype)  # takes memory only as it is filled
+    def __init__(self, gram: Gram, index: np.ndarray, space: np.ndarray):
+        self._gram, self._index, self._dtype, size = gram, index, space.dtype, len(index)
+        capacity = min(len(space) // size, size)
+        self._store = space[: capacity * size].reshape(capacity, size)
         self._slot_of = np.full(size + 1, -1)  # the last entry is the owner of empty slots
         self._owner, self._next = np.full(capacity, size), 0
         strips = even_slices(size, min(max(size // 4 + 1, 512), 2048))
-        self._strips = [(own, gram.against(index[None, own], dtype)) for own in strips]
+        self._strips = [(own, gram.against(index[None, own], space.dtype)) for own in strips]
 
     def block(self, rows: np.ndarray) -> np.ndarray:
         """Held rows give their columns too, so only the rest against itself is computed."""
@@ -108,21 +109,21 @@ class Cached(NamedTuple):
     """A `RowCache` for each problem."""
 
     computed: Computed
-    cache_bytes: float
     caches: list[RowCache]
 
     @classmethod
-    def around(cls, computed: Computed, cache_bytes: float) -> "Cached":
-        gram, index, dtype = computed
-        caches = [RowCache(gram, own, dtype, cache_bytes / len(index)) for own in index]
-        return cls(computed, cache_bytes, caches)
+    def around(cls, computed: Computed, space: np.ndarray) -> "Cached":
+        """``space`` must hold a row of each problem. It takes memory only as it is filled."""
+        shares = np.array_split(space, len(computed.index))
+        return cls(computed, list(map(partial(RowCache, computed.gram), computed.index, shares)))
 
     def select(self, problems: np.ndarray) -> "Cached":
         caches = [self.caches[p] for p in np.arange(len(self.caches))[problems]]
-        return Cached(self.computed.select(problems), self.cache_bytes, caches)
+        return Cached(self.computed.select(problems), caches)
 
     def restrict(self, rows: np.ndarray) -> "Cached":
-        return Cached.around(self.computed.restrict(rows), self.cache_bytes)
+        room = min(rows.size * rows.shape[1], max(2**24, rows.size))
+        return Cached.around(self.computed.restrict(rows), np.empty(room, self.computed.dtype))
 
     def block(self, rows: np.ndarray) -> np.ndarray:
         return stacked(map(RowCache.block, self.caches, rows), None)

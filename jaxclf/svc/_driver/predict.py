@@ -14,11 +14,12 @@ from jax.sharding import Mesh
 from scipy import sparse
 
 from jaxclf._core import workers
-from jaxclf._core.tiling import dense, is_thin
+from jaxclf._core.sparse import products_with
+from jaxclf._core.tiling import dense, even_slices, is_thin, n_rows, take
 from jaxclf._core.types import Rows
 from jaxclf.svc._driver import grams
 from jaxclf.svc._driver.dense_gram import DenseGram
-from jaxclf.svc._driver.gram import Gram, even_slices, n_rows, take
+from jaxclf.svc._driver.gram import Gram
 from jaxclf.svc._driver.host_grams import FunctionGram
 from jaxclf.svc._driver.machine import Machine, normals
 
@@ -42,9 +43,6 @@ class Predictor:
             self._sides = self._sides.toarray()
 
         form = grams.product_form(kernel)
-        self._columns = grams.Columns.of(vectors, form) if form else None
-        if form and self._columns:
-            vectors, form = self._columns.narrow(vectors), self._columns.narrow_form(form)
         self._normals: Any = None
         self._gram: Gram
         if not len(machine.support):
@@ -54,8 +52,7 @@ class Predictor:
         elif not form:
             self._gram = FunctionGram(vectors, kernel)
         elif form.is_linear and len(machine.intercepts) <= len(machine.support):
-            w = normals(machine._replace(vectors=vectors)).T
-            self._normals = w.tocsr() if is_thin(w, 8) else np.ascontiguousarray(dense(w))
+            self._normals = _products_with(normals(machine))
             self._gram = FunctionGram([], np.dot)
         else:
             self._gram = grams.of_points(vectors, form, mesh)
@@ -102,9 +99,8 @@ class Predictor:
         values, scales = self._decide(X, _FLOAT32)
         limits, masses = np.finfo(np.float32), self._masses
         error = (2 * limits.eps * masses).astype(np.float32) * scales.astype(np.float32)
-        error += 2 * limits.eps * abs(self._machine.intercepts[:, None]) + limits.tiny * (
-            1 + masses
-        )
+        rounding = 2 * limits.eps * abs(self._machine.intercepts[:, None])
+        error += rounding + limits.tiny * (1 + masses)
         in_doubt = ~(abs(values) > error) | np.isinf(values)
         votes, slack = self._votes(values), abs(self._sides) @ in_doubt.astype(np.float32)
         # Scaled, with the tie-break in the last digit.
@@ -131,39 +127,43 @@ class Predictor:
 
         result = np.empty((n_rows(X), width))
         self._in_batches(X, summarise, result)
-        if np.isnan(result[:, 0]).any():
-            row = np.isnan(result[:, 0]).argmax()
-            row = row if numbers is None else numbers[row]
-            raise ValueError(
-                f"The kernel overflows float64 for row {row} of X. Scale the features."
-            )
+        if len(rows := np.flatnonzero(np.isnan(result[:, 0]))):
+            row = rows[0] if numbers is None else numbers[rows[0]]
+            raise ValueError(f"The kernel overflows float64 for row {row} of X. Scale it.")
         return result
 
     def _in_batches(self, X: Rows, answer: Callable[[Rows], np.ndarray], out: np.ndarray) -> None:
         def fill(batch: slice) -> None:
             out[batch] = answer(take(X, batch))
 
-        width = max(len(self._machine.support), 1) if self._normals is None else 1
-        if len(out) * max(width, len(self._first)) < SMALL_JOB:
+        n_pairs = len(self._first)
+        width = len(self._machine.support) if self._normals is None else 0
+        width += X.shape[1] if isinstance(self._gram, DenseGram) else 1
+        if len(out) * max(width, n_pairs) < SMALL_JOB:
             out[:] = answer(X)
             return
         # A decision value goes through many more passes than a kernel value.
         most, least = self._gram.batch_values, self._gram.least_height
-        size = max(
-            most // max(width, 32 * len(self._first)), min(least, most // len(self._first)), 1
-        )
+        size = max(most // max(width, 32 * n_pairs), min(least, most // n_pairs), 1)
         with self._gram.scope():
             self._gram.share(fill, even_slices(len(out), size, workers.n_workers()))
 
     def _decide(self, X: Rows, dtype: np.dtype) -> tuple[np.ndarray, Any]:
         X = np.asarray(X) if isinstance(X, jax.Array) and not self._gram.on_device else X
-        X = self._columns.narrow(X) if self._columns else X
         if self._normals is not None:
-            values, scales = np.asarray(dense(X @ self._normals)).T, None
+            values, scales = self._normals(X).T, None
         else:
             sums, scales = self._sums(dtype)(X)
             values = self._by_pair(sums) if len(sums) > 1 else sums[0]
         return values + self._machine.intercepts.astype(dtype)[:, None], scales
+
+
+def _products_with(normals: Rows) -> Callable[[Rows], np.ndarray]:
+    if is_thin(normals, 8):
+        products = products_with(normals)
+        return lambda X: products(sparse.csr_array(X, dtype=np.float64))
+    columns = np.ascontiguousarray(dense(normals).T)
+    return lambda X: X @ columns
 
 
 def _class_sums(gram: Gram, machine: Machine, dtype: np.dtype) -> Any:

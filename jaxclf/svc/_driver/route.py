@@ -5,9 +5,9 @@ from collections.abc import Iterator
 import numpy as np
 
 from jaxclf._core import devices, workers
-from jaxclf._core.tiling import power_of_two
+from jaxclf._core.tiling import even_slices, n_rows, power_of_two
 from jaxclf.svc._driver import blocks
-from jaxclf.svc._driver.gram import Gram, even_slices, n_rows
+from jaxclf.svc._driver.gram import Gram
 from jaxclf.svc._driver.operators import Cached, Computed
 from jaxclf.svc._solver.working_set import Plan
 
@@ -72,8 +72,8 @@ class Route:
             values = length * (self._block + self.gram.X.shape[1])
             return power_of_two(self.gram.batch_values // values + 1) // 2 or 1
         most = 2**16 // length
-        if self.gram.is_costly and length > self._block:  # each needs room for half of its rows
-            most = min(most, int(self._cache_bytes / (2 * length**2)))
+        if self.gram.is_costly and length > self._block:  # each has a cache, for half of its rows
+            most = min(most, int(min(self._cache_bytes, 2**26) / (2 * length**2)))
         return max(most, 1)
 
     def plan(self, width: int, dtype: np.dtype) -> Plan:
@@ -93,6 +93,7 @@ class Route:
     def operator(self, index: np.ndarray, dtype: np.dtype) -> Computed | Cached:
         self.gram.keep(dtype)
         computed = Computed(self.gram, index, dtype)
-        if self.gram.is_costly and index.shape[1] > self.plan(index.shape[1], dtype).sizes[-1]:
-            return Cached.around(computed, self._cache_bytes)
-        return computed
+        if not self.gram.is_costly or index.shape[1] <= self.plan(index.shape[1], dtype).sizes[-1]:
+            return computed
+        size = np.clip(self._cache_bytes // dtype.itemsize, index.size, index.size * index.shape[1])
+        return Cached.around(computed, np.empty(int(size), dtype))
