@@ -25,7 +25,7 @@ class _Sizes(NamedTuple):
     """Undecided queries that are swept together."""
 
 
-_CPU = _Sizes(query_tile=512, row_tile=1024, minima=7 * 2**20, gathered=2**19, swept=16)
+_CPU = _Sizes(query_tile=512, row_tile=1024, minima=8 * 10**6, gathered=2**19, swept=16)
 _ACCELERATOR = _Sizes(query_tile=2048, row_tile=2**15, minima=2**27, gathered=2**25, swept=256)
 
 # Rescoring a row costs about (features + _ROW_COST) units, and selecting among a group's minimum
