@@ -33,7 +33,8 @@ _ACCELERATOR = _Sizes(query_tile=2048, row_tile=2**15, minima=2**27, gathered=2*
 _ROW_COST = 25
 _GROUP_COST = 6
 _TOP_K_GROUP_COST = 16
-_LARGEST_GROUP = 128
+# Larger groups are reduced more slowly, which only pays where their minima would not fit.
+_LARGEST_GROUP, _TALL_FROM_ROWS = 64, 2**19
 # With fewer features or coordinates, the products are too small a share for bfloat16 to pay.
 _BFLOAT16_FROM_FEATURES = 40
 _BFLOAT16_FROM_VALUES = 2**19
@@ -67,13 +68,12 @@ def plan_for(
     opened = k + 4 + k // 4 if bfloat16 else candidates
     group_cost = _TOP_K_GROUP_COST if runs_in == "jax" else _GROUP_COST
     balanced = math.sqrt(group_cost * n_rows / (opened * (n_features + _ROW_COST)))
-    rows = row_tile(shape)
-    group = math.gcd(power_of_two_within(balanced * math.sqrt(2)), _LARGEST_GROUP, rows)
+    rows, largest = row_tile(shape), _LARGEST_GROUP * (1 + (n_rows > _TALL_FROM_ROWS))
+    group = math.gcd(power_of_two_within(balanced * math.sqrt(2)), largest, rows)
     # NumPy's threads take turns in Python, so that they gain from fewer, larger calls.
     queries = sizes.query_tile * ((4 if n_rows < 2**12 else 2) if runs_in == "numpy" else 1)
-    queries = min(
-        queries, power_of_two_within(sizes.minima / max(n_rows / group, 4 * opened * group))
-    )
+    held = max(n_rows / group, 4 * opened * group, 2 * n_features)
+    queries = min(queries, power_of_two_within(sizes.minima / held))
     swept = min(
         sizes.swept, power_of_two_within(4 * sizes.gathered / (opened * group * n_features))
     )
@@ -83,7 +83,7 @@ def plan_for(
 def row_tile(shape: tuple[int, ...]) -> int:
     """Rows are padded to a multiple of this, so a few tiles share them evenly."""
     sizes = _CPU if devices.on_cpu() else _ACCELERATOR
-    most = max(power_of_two_within(min(sizes.row_tile, 32 * sizes.gathered / shape[1])), 32)
+    most = max(power_of_two_within(min(sizes.row_tile, 8 * sizes.gathered / shape[1])), 32)
     n_tiles = -(-shape[0] // most)
     return most if n_tiles > 16 else min(round_up(-(-shape[0] // n_tiles), 32), most)
 

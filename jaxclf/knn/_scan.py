@@ -41,6 +41,7 @@ _FEATURES_PER_PASS = 16
 # OpenBLAS multiplies small matrices without clearing the result first. With up to so many features,
 # that is worth taking a tile's rows so many at a time.
 _FEW_FEATURES, _FEW_ROWS = 48, 32
+_FEW_QUERIES = 16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -109,14 +110,14 @@ def fit_sketch(rows: jax.Array, metric: Metric) -> Sketch | None:
 def scan(table: Table, queries: Array, plan: Plan) -> Array:
     """The lowest score of each group of rows, as (queries, groups)."""
     p, n_queries = score_power(table.metric), len(queries)
-    # A CPU reduces fastest across the queries, and a GPU would have to transpose for that.
-    by_row = devices.on_cpu()
+    # A CPU reduces fastest across enough queries, and a GPU would have to transpose for that.
+    by_row = devices.on_cpu() and n_queries > _FEW_QUERIES
     scores = _product_scorer(queries, plan, by_row) if p == 2 else _gap_scorer(queries, p, by_row)
 
     def reduce(points: Array) -> Array:
         if by_row:
             return scores(points).reshape(-1, plan.group, n_queries).min(axis=1)
-        return scores(points).reshape(n_queries, -1, plan.group).min(axis=2)
+        return scores(points).reshape(n_queries, -1, plan.group).min(axis=2).T
 
     if namespace(queries) is np:
         tile = plan.row_tile * max(2**19 // (plan.row_tile * n_queries), 1)
@@ -130,7 +131,7 @@ def scan(table: Table, queries: Array, plan: Plan) -> Array:
         return lax.map(reduce_tile, tiles).reshape(-1, n_queries).T
 
     def add_tile(number: Array, negated: Array) -> Array:
-        found = -reduce_tile(number).T if by_row else -reduce_tile(number)
+        found = -reduce_tile(number).T
         return lax.dynamic_update_slice_in_dim(negated, found, number * per_tile, axis=1)
 
     # They are stored as `top_k` reads them, so that XLA need make no copy.
@@ -145,7 +146,9 @@ def _product_scorer(queries: Array, plan: Plan, by_row: bool) -> Callable[[Array
 
     def scores(points: Array) -> Array:
         if namespace(points) is np:
-            is_narrow = len(factors) <= _FEW_FEATURES and len(queries) >= _FEW_ROWS
+            if not by_row:
+                return factors @ points.T
+            is_narrow = len(factors) <= _FEW_FEATURES
             return (points.reshape(-1, _FEW_ROWS, len(factors)) if is_narrow else points) @ factors
         rows = to_bfloat16(points[:, :-1]).astype("bfloat16") if plan.bfloat16 else points
         last = points[:, -1]

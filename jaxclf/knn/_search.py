@@ -80,7 +80,8 @@ def search(table: Table, queries: Array, plan: Plan, scanner: Any = None) -> Nei
         everything = xp.ones((len(queries), -(-len(table.rows) // plan.group)), bool)
         return in_tiles(functools.partial(_sweep, table, plan), (queries, everything), plan.swept)
 
-    sketched = project(metric, sketch.centre, sketch.scale, queries)
+    tile = _tile(plan, 4, queries) if xp is np else len(queries)
+    sketched = in_tiles(lambda q: project(metric, sketch.centre, sketch.scale, q), (queries,), tile)
     minima = scanner(sketched) if scanner else scan(table, sketched, plan)
     inexact = inspect(metric, sketch.scale, queries, sketched)[1]
     if plan.bfloat16:
@@ -162,12 +163,11 @@ def _measure(
         return measure(queries.take(pairs // width, axis=0), indices.take(pairs)[:, None])
 
     xp, width = namespace(queries), indices.shape[1]
-    if xp is jnp:
-        keys = measure(queries, indices)
-        return keys if wanted is None else jnp.where(wanted, keys, otherwise)
-    # In float64, a quarter of the coordinates fit in cache.
-    if wanted is None:
-        return in_tiles(measure, (queries, indices), _tile(plan, 4 * width, queries))
+    if xp is jnp or wanted is None or wanted.mean() > 1 / 2:
+        # In float64, a quarter of the coordinates fit in cache.
+        tile = _tile(plan, 4 * width, queries) if xp is np else len(queries)
+        keys = in_tiles(measure, (queries, indices), tile)
+        return keys if wanted is None else xp.where(wanted, keys, otherwise)
     keys, pairs = np.full(indices.shape, otherwise, np.float64), np.flatnonzero(wanted)
     if len(pairs):
         keys.put(pairs, in_tiles(measure_pairs, (pairs,), _tile(plan, 4, queries)))
