@@ -7,6 +7,12 @@ from jaxclf.knn import _plan, _search
 from jaxclf.knn._driver import dense
 
 
+@pytest.fixture
+def compiles_any_size(monkeypatch):
+    for name in "COMPILED_QUERIES", "PRODUCT_QUERIES", "PRODUCT_VALUES":
+        monkeypatch.setattr(dense, f"_FEWEST_{name}", 0)
+
+
 @pytest.fixture(params=["numpy", "compiled scan", "accelerator"])
 def route(request, monkeypatch):
     """Each way in which the estimators search dense rows, with bfloat16 wherever it can be used."""
@@ -14,8 +20,7 @@ def route(request, monkeypatch):
     monkeypatch.setattr(_plan, "_BFLOAT16_FROM_VALUES", 0)
     if request.param == "compiled scan":
         monkeypatch.setattr(dense, "_COMPILE_AFTER_SECONDS", 0)
-        monkeypatch.setattr(dense, "_FEWEST_COMPILED_QUERIES", 0)
-        monkeypatch.setattr(dense, "_FEWEST_COMPILED_VALUES", 0)
+        request.getfixturevalue("compiles_any_size")
     if request.param == "accelerator":
         monkeypatch.setattr(devices, "platform", lambda: "gpu")
 

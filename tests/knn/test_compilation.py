@@ -4,6 +4,7 @@ import gc
 import weakref
 
 import numpy as np
+import pytest
 
 from jaxclf.knn._driver import dense
 from tests.knn.problems import draw, fitted
@@ -22,9 +23,9 @@ def test_widths_ks_and_batch_sizes_compile_nothing(compiled):
     assert compiled == []
 
 
+@pytest.mark.usefixtures("compiles_any_size")
 def test_work_that_adds_up_compiles_one_program_for_nearby_ks_and_batches(monkeypatch, compiled):
     monkeypatch.setattr(dense, "_COMPILE_AFTER_SECONDS", 1e-4)
-    monkeypatch.setattr(dense, "_FEWEST_COMPILED_VALUES", 0)
     X, _ = draw(n_rows=3000, n_features=21)
     first = fitted(X).predict(X[:100])
     assert compiled == []
@@ -34,9 +35,9 @@ def test_work_that_adds_up_compiles_one_program_for_nearby_ks_and_batches(monkey
     np.testing.assert_array_equal(first, last)
 
 
+@pytest.mark.usefixtures("compiles_any_size")
 def test_programs_for_many_widths_do_not_pile_up(monkeypatch):
     monkeypatch.setattr(dense, "_COMPILE_AFTER_SECONDS", 0)
-    monkeypatch.setattr(dense, "_FEWEST_COMPILED_VALUES", 0)
     programs, make = [], dense._Program
 
     def tracked(*arguments):

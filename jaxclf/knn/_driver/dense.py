@@ -27,9 +27,9 @@ _PRODUCT_SECONDS = 5e-12
 _DIFFERENCE_SECONDS = 1e-10
 # Each compiled program holds memory maps, of which a process has a limited number.
 _PROGRAMS_KEPT = 16
-# With fewer queries, or for products fewer coordinates, a compiled scan is no faster than NumPy's.
+# With fewer queries, a compiled scan is no faster than NumPy's, which is better at products.
 _FEWEST_COMPILED_QUERIES = 64
-_FEWEST_COMPILED_VALUES = 2**19
+_FEWEST_PRODUCT_QUERIES, _FEWEST_PRODUCT_VALUES = 2**10, 2**19
 # Below this, differences reach float32's subnormal numbers, which XLA reads as 0.
 _SMALLEST_FLOAT32_SCALE = 1e-20
 
@@ -137,7 +137,9 @@ def _compiled_scan(table: Table, plan: Plan, batch: int, n_queries: int) -> Any:
     is_product = _bound.score_power(table.metric) == 2
     if table.kept is None or n_queries < _FEWEST_COMPILED_QUERIES:
         return None
-    if is_product and table.kept.size < _FEWEST_COMPILED_VALUES:
+    if is_product and (
+        table.kept.size < _FEWEST_PRODUCT_VALUES or n_queries < _FEWEST_PRODUCT_QUERIES
+    ):
         return None
     (n_rows, width), any_k = table.kept.shape, plan._replace(k=0, opened=0, candidates=0)
     program = _program(_scan_kept, (len(table.rows), width, batch), table.metric, any_k)
