@@ -21,6 +21,12 @@ def peak_megabytes() -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e6
 
 
+def with_coef_mb(model: Any, data: Dataset) -> float:
+    """The whole process's peak, once ``coef_`` has been built if the model has one."""
+    getattr(model, "coef_", None)
+    return peak_megabytes()
+
+
 def violation(model: Any, data: Dataset) -> float:
     """The worst violation of optimality in any class pair, recomputed in float64."""
     X = data.X.astype(np.float64)

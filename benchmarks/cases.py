@@ -11,7 +11,7 @@ from sklearn.preprocessing import MinMaxScaler, StandardScaler
 
 from benchmarks import audits, data, forms
 from benchmarks import contestants as lineups
-from benchmarks.contestants import ours
+from benchmarks.contestants import ours, without
 from benchmarks.data import Dataset, clusters, gaussian, prepared, raw
 from benchmarks.jobs import BOTH, EACH, FIT, PREDICT, Case, Form, Job, Load
 from benchmarks.sweep import sweep_basis, sweep_knn, sweep_svc, tenfold
@@ -67,6 +67,19 @@ def svc_generated() -> Iterator[Case]:
     yield _svc("30,000 × 30", partial(clusters, 30_000, 10_000, 30), 1)
     yield _svc("10,000 × 300", partial(clusters, 10_000, 5_000, 300), 10)
     yield _svc("20,000 × 20, 10 classes", partial(clusters, 20_000, 5_000, 20, 10), 1)
+
+
+def svc_classes() -> Iterator[Case]:
+    for classes, size, features, kernel in (
+        (100, 30, 20, "rbf"),
+        (200, 10, 20, "rbf"),
+        (400, 5, 32, "rbf"),
+        (1000, 3, 128, "linear"),
+    ):
+        load = partial(data.blobs, classes * size, 100, features, classes)
+        name = f"{classes:,} classes of {size} × {features}, {kernel}"
+        job = Job({"kernel": kernel}, EACH)
+        yield Case(name, load, without(lineups.DEFAULT_SVC, "intelex"), job)
 
 
 def svc_linear() -> Iterator[Case]:
@@ -172,6 +185,9 @@ def small() -> Iterator[Case]:
 
 
 def first_calls() -> Iterator[Case]:
+    job = Job({"kernel": "linear"}, FIT)
+    load, scaled = partial(raw, "breast_cancer"), partial(Dataset.scaled, scaler=StandardScaler())
+    yield Case("RFE, breast cancer", load, lineups.ELIMINATION, job, scaled)
     job = Job({}, BOTH, (audits.growth_mb,))
     for name in "SVC", "KNeighborsClassifier", "BasisClassifier", "SVCCV", "KNeighborsClassifierCV":
         yield Case(f"{name}, digits", partial(raw, "digits"), ours(f"jaxclf:{name}"), job)
@@ -182,6 +198,20 @@ def sparse() -> Iterator[Case]:
     yield Case("SVC, 10,000 × 100,000", load, lineups.SVC, Job({}, BOTH))
     yield Case("k-NN, 10,000 × 100,000", load, lineups.PLAIN_KNN, Job({}, BOTH))
     yield Case("basis, 10,000 × 100,000", load, lineups.BASIS_AND_MLP, _epochs(2, BOTH))
+
+
+def hashed() -> Iterator[Case]:
+    """Short texts in 30 classes, where memory must follow the columns in use."""
+    for bits in 21, 28:
+        load, size = partial(data.hashed_texts, 1500, 500, 2**bits, 30), f"1,500 × 2^{bits}"
+        for name, estimator, parameters in (
+            ("linear SVC", "SVC", {"kernel": "linear"}),
+            ("SVC", "SVC", {}),
+            ("k-NN", "KNeighborsClassifier", {}),
+            ("basis", "BasisClassifier", {"random_state": 0}),
+        ):
+            job = Job(parameters, BOTH, (audits.with_coef_mb,), warm_seconds=0)
+            yield Case(f"{name}, {size}", load, ours(f"jaxclf:{estimator}"), job)
 
 
 def memory() -> Iterator[Case]:
@@ -226,10 +256,10 @@ def accelerator() -> Iterator[Case]:
 SUITES = {
     suite.__name__.replace("_", "-"): suite
     for suite in (
-        *(svc, svc_everyday, svc_unseen, svc_generated, svc_linear, svc_stack),
+        *(svc, svc_everyday, svc_unseen, svc_generated, svc_classes, svc_linear, svc_stack),
         *(knn, knn_everyday, knn_unseen, knn_narrow, knn_other),
         *(basis, basis_defaults, basis_predict, basis_pure),
-        *(tuning, small, first_calls, sparse, memory, published),
+        *(tuning, small, first_calls, sparse, hashed, memory, published),
         *(sweep_svc, sweep_knn, sweep_basis, tenfold, scaling, accelerator),
     )
 }

@@ -81,6 +81,7 @@ SVC_STACK = (*ours("benchmarks.pure:StackedSVC"), *(_wrapped("Loop", c) for c in
 CALIBRATED_SVC = tuple(_wrapped("calibrated", c) for c in SVC)
 PURE_SVC = (*ours("benchmarks.pure:PureSVC"), *without(SVC, OURS))
 SMALL_SVC = (*ours("jaxclf:SVC"), _scikit_learn("sklearn.svm:SVC"))
+ELIMINATION = tuple(_wrapped("elimination", c) for c in SMALL_SVC)
 DEFAULT_SVC = (*SMALL_SVC, _intelex("sklearnex.svm:SVC"))
 
 KNN = (

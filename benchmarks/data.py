@@ -11,7 +11,7 @@ from typing import Any, Self
 import numpy as np
 from scipy import sparse
 from sklearn import datasets
-from sklearn.feature_extraction.text import TfidfTransformer
+from sklearn.feature_extraction.text import HashingVectorizer, TfidfTransformer
 from sklearn.model_selection import train_test_split
 from sklearn.preprocessing import StandardScaler
 
@@ -198,6 +198,16 @@ def documents(rows: int, queries: int, features: int, length: int = 100) -> Data
     word = np.where(on_topic, word // 2 * 2 + y[document], word)
     counts = sparse.csr_matrix((np.ones(len(word)), (document, word)), shape=(len(y), features))
     return _cut(TfidfTransformer().fit_transform(counts).astype(np.float32), y, rows)
+
+
+def hashed_texts(rows: int, queries: int, features: int, classes: int) -> Dataset:
+    """Twenty words each, of which a third belong to the text's class."""
+    rng = np.random.default_rng(0)
+    y = np.arange(rows + queries) % classes
+    words = (20_000 * rng.random((len(y), 20)) ** 3).astype(int)
+    words = np.where(rng.random(words.shape) < 1 / 3, words % 40 * classes + y[:, None], words)
+    hashing = HashingVectorizer(n_features=features, dtype=np.float32)
+    return _cut(hashing.transform(" ".join(f"w{word}" for word in text) for text in words), y, rows)
 
 
 def problems(count: int, rows: int, features: int) -> Dataset:

@@ -7,7 +7,7 @@ from typing import Any
 from benchmarks.measure import Measurement
 from benchmarks.results import Figure, Record, seconds
 
-QUALITY_FORMATS = {"accuracy": ".4f", "violation": ".2g", "growth_mb": ".0f"}
+QUALITY_FORMATS = {"accuracy": ".4f", "violation": ".2g", "growth_mb": ".0f", "with_coef_mb": ".0f"}
 # Below this, a loss to scikit-learn is not marked.
 NOTICEABLE_SECONDS = 0.05
 Row = dict[str, str]
@@ -34,7 +34,7 @@ def document(machine: dict[str, Any], records: list[Record]) -> str:
     parts = [", ".join(f"{name} {value}" for name, value in (facts | machine["versions"]).items())]
     for suite, cases in by_suite(records).items():
         tables = {"sweep": _ranking, "tenfold": _growth}.get(suite.split("-")[0], _phase_tables)
-        parts += [f"### {suite}", *tables(cases), _footprint_table(cases)]
+        parts += [f"### {suite}", *_summary(cases), *tables(cases), _footprint_table(cases)]
     return "\n\n".join(parts) + "\n"
 
 
@@ -51,6 +51,34 @@ def label(measurement: Measurement) -> str:
 
 def suffix(measurement: Measurement) -> str:
     return " (GPU)" if measurement.device == "gpu" else ""
+
+
+def _summary(records: list[Record]) -> Iterator[str]:
+    """For the everyday suites, a row for each setting, over all tables."""
+    settings: dict[str, list[tuple[Record, Measurement]]] = {}
+    for record in records:
+        for m in record.ours if record.peer_floor else ():
+            if record.ratio(m, record.phases[0]):
+                setting = record.case.partition(", ")[2] + suffix(m)
+                settings.setdefault(setting, []).append((record, m))
+    rows = []
+    for setting, cases in settings.items():
+        phase = cases[0][0].phases[0]
+        warm, first = ([r.ratio(m, phase, first=f).value for r, m in cases] for f in (False, True))
+        waits = [runs[0] - min(runs) for _, m in cases if (runs := m.runs("fit+predict"))]
+        rows.append(
+            {
+                phase: setting,
+                "tables": str(len(cases)),
+                "× fastest peer": f"{statistics.geometric_mean(warm):.2f}",
+                "lowest": f"{min(warm):.2f}",
+                "first call × fastest peer's": f"{statistics.geometric_mean(first):.2f}",
+                "first call's extra time": _time(Figure(statistics.fmean(waits), False)),
+                "longest": _time(Figure(max(waits), False)),
+            }
+        )
+    if rows:
+        yield _table(rows)
 
 
 def _phase_tables(records: list[Record]) -> Iterator[str]:

@@ -4,6 +4,7 @@ from typing import Any, Self
 
 import numpy as np
 from sklearn.calibration import CalibratedClassifierCV
+from sklearn.feature_selection import RFE
 from sklearn.model_selection import GridSearchCV
 from sklearn.utils import gen_batches
 
@@ -23,6 +24,11 @@ def grid_search(
 
 def calibrated(inner: Contestant) -> CalibratedClassifierCV:
     return CalibratedClassifierCV(inner.make({}), ensemble=False)
+
+
+def elimination(inner: Contestant, **parameters: Any) -> RFE:
+    """Every step has another number of features."""
+    return RFE(inner.make(parameters), n_features_to_select=10)
 
 
 class Stream:

@@ -121,7 +121,8 @@ class StoredGram(Gram):
         def values(rows: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
             if len(index) == 1:
                 return stacked([look_up(self.X, rows[0], index[0])], out)
-            found = self.X.take(rows[..., None] * len(self.X) + index[:, None])
+            places = np.add(rows[..., None] * len(self.X), index[:, None], order="C")
+            found = self.X.take(places, mode="wrap")
             return found if out is None else np.positive(found, out=out)
 
         return values

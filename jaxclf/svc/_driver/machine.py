@@ -5,6 +5,7 @@ grouped by class. Of its K - 1 coefficients, a vector's for the pair with class 
 is below its own class, and in row j - 1 if above.
 """
 
+import functools
 from typing import NamedTuple
 
 import numpy as np
@@ -29,26 +30,38 @@ class Machine(NamedTuple):
         return coefficients
 
 
-def pair_sums(machine: Machine) -> sparse.csr_array:
-    """(pairs, vectors): each vector's coefficient in each pair."""
-    n_classes = len(machine.n_support)
+def by_pair(sums: np.ndarray) -> np.ndarray:
+    """From each class's sums against its K - 1 others, the two that belong to each pair, added."""
+    first, second = pairs_of(len(sums))
+    return sums[first, second - 1] + sums[second, first]
+
+
+@functools.lru_cache(4)
+def pairs_of(n_classes: int) -> tuple[np.ndarray, ...]:
+    return np.triu_indices(n_classes, 1)
+
+
+def pair_totals(machine: Machine, terms: np.ndarray) -> np.ndarray:
+    """For each pair, the sum of its ``terms``, which are laid out as the coefficients are."""
+    parts = np.split(terms, machine.n_support.cumsum()[:-1], 1)
+    return by_pair(np.stack([part.sum(1) for part in parts]))
+
+
+def normals(machine: Machine) -> Rows:
+    """The linear kernel's w for each pair; sparse if the vectors are."""
+    n_classes, vectors = len(machine.n_support), machine.vectors.astype(np.float64)
     row, vector = machine.coefficients.nonzero()
     own = np.repeat(np.arange(n_classes), machine.n_support)[vector]
     first, second = np.minimum(own, row), np.maximum(own, row + 1)
     pair = first * (2 * n_classes - first - 3) // 2 + second - 1
     shape = len(machine.intercepts), len(machine.support)
-    return sparse.csr_array((machine.coefficients[row, vector], (pair, vector)), shape)
-
-
-def normals(machine: Machine) -> Rows:
-    """The linear kernel's w for each pair; sparse if the vectors are."""
-    vectors = machine.vectors.astype(np.float64)
+    weights = sparse.csr_array((machine.coefficients[row, vector], (pair, vector)), shape)
     if not sparse.issparse(vectors):
         if len(vectors):
             vectors -= vectors.mean(0)  # Σβ = 0, so this only keeps an offset from eating digits
-        return pair_sums(machine) @ vectors
+        return weights @ vectors
     # SciPy's product takes memory for every column, so it is given only those in use.
     used, places = np.unique(vectors.indices, return_inverse=True)
     narrow = sparse.csr_array((vectors.data, places, vectors.indptr), (vectors.shape[0], len(used)))
-    w = (pair_sums(machine) @ narrow).sorted_indices()
+    w = (weights @ narrow).sorted_indices()
     return sparse.csr_array((w.data, used[w.indices], w.indptr), (w.shape[0], vectors.shape[1]))

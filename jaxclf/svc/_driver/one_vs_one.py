@@ -12,7 +12,7 @@ from jaxclf._core.tiling import take
 from jaxclf._core.types import Rows
 from jaxclf.svc._driver import duplicates, grams, refine
 from jaxclf.svc._driver.dense_gram import DenseGram
-from jaxclf.svc._driver.machine import Machine, pair_sums
+from jaxclf.svc._driver.machine import Machine, pair_totals
 from jaxclf.svc._driver.pairs import Pairs
 from jaxclf.svc._driver.refine import Outcome, Stopping
 from jaxclf.svc._driver.route import Route
@@ -85,7 +85,8 @@ class Fits:
         machine = Machine(support, vectors, n_support, coefficients[:, own], intercepts)
         if self._shifts is not None:
             machine = machine._replace(
-                intercepts=intercepts - pair_sums(machine) @ self._shifts[own]
+                intercepts=intercepts
+                - pair_totals(machine, machine.coefficients * self._shifts[own])
             )
         return machine, outcome
 

@@ -21,7 +21,7 @@ from jaxclf.svc._driver import grams
 from jaxclf.svc._driver.dense_gram import DenseGram
 from jaxclf.svc._driver.gram import Gram
 from jaxclf.svc._driver.host_grams import FunctionGram
-from jaxclf.svc._driver.machine import Machine, normals
+from jaxclf.svc._driver.machine import Machine, by_pair, normals, pair_totals, pairs_of
 
 # Below this many kernel values, neither float32 nor a second core repays its overhead.
 SMALL_JOB = 2**17
@@ -35,10 +35,10 @@ class Predictor:
     def __init__(self, machine: Machine, kernel: grams.AnyKernel, mesh: Mesh | None):
         n_classes, vectors = len(machine.n_support), machine.vectors
         self._machine, self._classes = machine, np.arange(n_classes)[:, None]
-        self._first, self._second = np.triu_indices(n_classes, 1)
-        pairs = np.tile(np.arange(len(self._first)), 2)
-        signs = np.repeat(np.array([1, -1], np.float32), len(self._first))
-        self._sides = sparse.csr_array((signs, (np.append(self._first, self._second), pairs)))
+        self._n_pairs = count = len(machine.intercepts)
+        ends = np.stack(pairs_of(n_classes), 1).ravel()
+        signs = np.tile(np.array([1, -1], np.float32), count)
+        self._sides = sparse.csc_array((signs, ends, 2 * np.arange(count + 1)), (n_classes, count))
         if n_classes <= 8:
             self._sides = self._sides.toarray()
 
@@ -60,7 +60,7 @@ class Predictor:
 
     def pair_values(self, X: Rows) -> np.ndarray:
         """(queries, pairs)."""
-        return self._exactly(X, lambda values: values.T, len(self._first))
+        return self._exactly(X, lambda values: values.T, self._n_pairs)
 
     def class_scores(self, X: Rows) -> np.ndarray:
         """Votes, plus the summed decision values squeezed into (-1/3, 1/3) to settle ties."""
@@ -110,11 +110,7 @@ class Predictor:
     @functools.cached_property
     def _masses(self) -> np.ndarray:
         """Σ|β| of each pair."""
-        parts = np.split(abs(self._machine.coefficients), self._machine.n_support.cumsum()[:-1], 1)
-        return self._by_pair(np.stack([part.sum(1) for part in parts]))[:, None]
-
-    def _by_pair(self, sums: np.ndarray) -> np.ndarray:
-        return sums[self._first, self._second - 1] + sums[self._second, self._first]
+        return pair_totals(self._machine, abs(self._machine.coefficients))[:, None]
 
     def _exactly(
         self, X: Rows, summary: Callable[[Any], Any], width: int, numbers: Any = None
@@ -136,15 +132,14 @@ class Predictor:
         def fill(batch: slice) -> None:
             out[batch] = answer(take(X, batch))
 
-        n_pairs = len(self._first)
         width = len(self._machine.support) if self._normals is None else 0
         width += X.shape[1] if isinstance(self._gram, DenseGram) else 1
-        if len(out) * max(width, n_pairs) < SMALL_JOB:
+        if len(out) * max(width, self._n_pairs) < SMALL_JOB:
             out[:] = answer(X)
             return
         # A decision value goes through many more passes than a kernel value.
         most, least = self._gram.batch_values, self._gram.least_height
-        size = max(most // max(width, 32 * n_pairs), min(least, most // n_pairs), 1)
+        size = max(most // max(width, 32 * self._n_pairs), min(least, most // self._n_pairs), 1)
         with self._gram.scope():
             self._gram.share(fill, even_slices(len(out), size, workers.n_workers()))
 
@@ -154,7 +149,7 @@ class Predictor:
             values, scales = self._normals(X).T, None
         else:
             sums, scales = self._sums(dtype)(X)
-            values = self._by_pair(sums) if len(sums) > 1 else sums[0]
+            values = by_pair(sums) if len(sums) > 1 else sums[0]
         return values + self._machine.intercepts.astype(dtype)[:, None], scales
 
 

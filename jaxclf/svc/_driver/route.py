@@ -49,7 +49,7 @@ class Route:
         if not self._on_cpu:
             return min(power_of_two(max(int(typical), 32)), 2048)
         if count >= 500 and typical <= 64:
-            return 16 if typical <= 16 else 64
+            return int(np.clip(power_of_two(self._lengths.max()), 8, 64))
         # Many short problems have few support vectors each, and share the cost of a step.
         is_short = typical <= (2048 if self._n_classes > 2 else 512)
         return 256 if is_short or self.gram.most_free_rows <= 200 else 1024
