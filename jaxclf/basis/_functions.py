@@ -31,6 +31,11 @@ from jaxclf.basis._batches import Batches, cost_and_gradient, deal, tile_rows, t
 from jaxclf.basis._descent import State, primed, searches_lines, smooth_at_zero, step
 from jaxclf.basis._params import Params, as_params, flatten
 
+# Activations bend over a width of about 1, so an input that rounds more coarsely than this is lost,
+# unless it is so many roundings from the bend.
+COARSEST_ROUNDING = 1 / 32
+FEWEST_ROUNDINGS = 256
+
 
 @pytree
 class Result:
@@ -174,7 +179,23 @@ def _model_and_rows(params: Params, X: Numeric) -> tuple[Params, Array, Faults]:
     X = as_matrix("X", X, params.V.shape[1])
     X = X.astype(jnp.result_type(X, *jax.tree.leaves(params)))
     params = optax.tree.cast(params, X.dtype)
-    return params, X, finite("X", X) | finite("params", flatten(params))
+    return params, X, finite("X", X) | finite("params", flatten(params)) | _cancelled(params, X[0])
+
+
+def _cancelled(params: Params, row: Array) -> Faults:
+    """The fault of a unit whose input is the small difference of two sums that round coarsely.
+
+    A model of a column with a large offset has such units, so one row is enough to show it.
+    """
+    rounding = jnp.finfo(row.dtype).eps * jnp.abs(params.c)
+    inputs = params.c + (params.V * row).sum(axis=1)
+    is_lost = (rounding > COARSEST_ROUNDING) & (jnp.abs(inputs) < FEWEST_ROUNDINGS * rounding)
+    message = (
+        f"A column of X varies too little for its size: in {row.dtype}, rounding would decide the "
+        "units' inputs. Centre and scale it before training, or work in 64 bits under "
+        "`with jax.enable_x64(True):`."
+    )
+    return {message: is_lost.any()}
 
 
 def _problem(
