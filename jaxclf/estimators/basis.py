@@ -24,7 +24,6 @@ from jaxclf.basis._driver.moments import Moments
 from jaxclf.basis._driver.scaling import Scaler, Scaling
 from jaxclf.basis._driver.train import Outcome, train
 from jaxclf.basis._params import SCHEMES
-from jaxclf.estimators._arrays import to_host
 from jaxclf.estimators._base import (
     CLASS_WEIGHT_CONSTRAINT,
     check_weights,
@@ -33,6 +32,7 @@ from jaxclf.estimators._base import (
     require_two_classes,
 )
 from jaxclf.estimators._compat import Interval, StrOptions
+from jaxclf.estimators._labels import as_labels
 from jaxclf.estimators._network import Network
 
 _AUTO = StrOptions({"auto"})
@@ -177,7 +177,7 @@ class BasisClassifier(Network):
             )
         goes_on = hasattr(self, "_params")
         X, y = self._check_training(X, y, accept_sparse="csr", reset=not goes_on)
-        named = None if classes is None else np.unique(to_host(classes))
+        named = None if classes is None else np.unique(as_labels(classes))
         if not goes_on:
             if named is None or len(named) < 2:
                 raise ValueError(

@@ -342,3 +342,13 @@ def test_several_devices_and_gpu_sizes_give_the_same_model(monkeypatch):
 def test_what_cannot_fit_is_refused():
     with pytest.raises(MemoryError, match=r"GB.*n_hidden"):
         classifier(n_hidden=10**12).fit(*clusters())
+
+
+def test_a_stream_reads_its_classes_as_it_reads_its_labels():
+    X, y = quadrants()
+    labels = np.uint64([1, 2**63 + 1])
+    with pytest.raises(ValueError, match="No one dtype"):
+        classifier().partial_fit(X, labels[y], classes=labels.tolist())
+    model = classifier().partial_fit(X, labels[y], classes=labels.astype(">u8"))
+    assert model.classes_.dtype == np.uint64
+    assert model.classes_.tolist() == labels.tolist()
