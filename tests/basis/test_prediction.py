@@ -9,8 +9,7 @@ from jaxclf import basis
 from jaxclf._core import devices
 from jaxclf._core.devices import working_on
 from jaxclf._core.tiling import aligned_empty
-from jaxclf.basis._driver.chunks import chunk_of
-from jaxclf.basis._driver.predict import Predictor
+from jaxclf.basis._driver.predict import Predictor, _dense_chunk
 from jaxclf.basis._driver.scaling import Scaling, fold
 from tests.basis import oracles
 from tests.basis.problems import classifier, clusters, documents, quadrants, random_problem
@@ -121,7 +120,7 @@ def test_every_row_gets_its_own_answer_however_it_is_stored(layout):
 
 def test_inner_chunks_are_not_copied():
     X = shifted(np.ones((1000, 3), np.float32), 7)
-    values = chunk_of(X, 256, 256, 64).values
+    values, _ = _dense_chunk(X, 256, 256)
     assert np.shares_memory(values, X)
     assert (
         jax.device_put(values, jax.devices("cpu")[0]).unsafe_buffer_pointer() == values.ctypes.data
@@ -145,7 +144,7 @@ def test_many_sparse_rows_get_float64s_labels_and_are_checked():
 
 
 @pytest.mark.parametrize("offset", [0, 2e4])
-def test_few_units_answer_full_sparse_rows_as_accurately_at_an_offset(offset):
+def test_full_sparse_rows_are_answered_as_accurately_at_an_offset(offset):
     params, X, _, _ = random_problem(0, 2, (40_000, 200, 4), scale=0.1)
     scaling = Scaling(offset * np.eye(200)[0], np.ones(200))
     params, X = fold(params, scaling), X + scaling.centre

@@ -10,11 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxclf._core.products import matmul, row_products
+from jaxclf._core.products import row_products
 from jaxclf._core.types import Numeric
 from jaxclf.basis import _network as network
 from jaxclf.basis._activations import unit
-from jaxclf.basis._driver.chunks import Chunk, map_chunk
 from jaxclf.basis._driver.scaling import Scaling, unfold, weighted_sums
 from jaxclf.basis._params import Params
 
@@ -70,23 +69,27 @@ def for_sparse(params: Params) -> tuple[Single, np.ndarray, np.ndarray]:
     return single, directions, weighted_sums(np.abs(directions), per_unit)
 
 
-@functools.partial(jax.jit, static_argnames="kind")
-def in_single(kind: str, single: Single, centre: Array, chunk: Chunk) -> tuple[Array, Array]:
-    """The answers, and whether rounding may have changed each row's label or spoilt its scores."""
-    project: Callable[[Array, Array], Array]
-    row_axis, project = (1, matmul) if chunk.by_column else (0, row_products)
-    centre, factor = (jnp.expand_dims(vector, row_axis) for vector in (centre, single.factor))
-    exact = np.promote_types(chunk.values.dtype, centre.dtype)
+@functools.partial(jax.jit, static_argnames=("kind", "height", "tile"))
+def in_single(
+    kind: str, single: Single, centre: Array, values: Array, offset: Array, height: int, tile: int
+) -> tuple[Array, Array]:
+    """The answers, and whether rounding may have changed each row's label or spoilt its scores.
 
-    def on_tile(raw: Array) -> tuple[Array, Array]:
+    The ``height`` rows lie in ``values`` from ``offset`` on. They are answered ``tile`` at a time.
+    """
+    exact, size = np.promote_types(values.dtype, centre.dtype), tile * len(centre)
+
+    def on_tile(index: Array) -> tuple[Array, Array]:
+        raw = lax.dynamic_slice_in_dim(values.ravel(), offset + index * size, size)
         # Centred before rounding, which would lose a small spread at a large offset.
-        X = (raw.astype(exact) - centre.astype(exact)).astype(jnp.float32)
-        T = network.features(single.params, project(single.params.V, X))
+        X = (raw.reshape(tile, -1).astype(exact) - centre.astype(exact)).astype(jnp.float32)
+        T = network.features(single.params, row_products(single.params.V, X))
         answers, F = _from_hidden(kind, single.params, T)
-        norms = jnp.sqrt(jnp.sum((X * factor) ** 2, axis=1 - row_axis))
+        norms = jnp.sqrt(jnp.sum((X * single.factor) ** 2, axis=1))
         return answers, _in_doubt(F, single.error + single.error_per_norm * norms)
 
-    return map_chunk(on_tile, chunk)
+    results = lax.map(on_tile, jnp.arange(height // tile, dtype=jnp.int64))
+    return jax.tree.map(lambda leaf: leaf.reshape(height, *leaf.shape[2:]), results)
 
 
 @functools.partial(jax.jit, static_argnames="kind")

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -14,12 +13,11 @@ from scipy import sparse
 
 from jaxclf._core import devices
 from jaxclf._core.memory import require_memory
-from jaxclf._core.threads import thread_map
-from jaxclf._core.tiling import dense, is_thin, pad_rows, power_of_two
+from jaxclf._core.threads import one_blas_thread, thread_map
+from jaxclf._core.tiling import ALIGNMENT, dense, is_thin, pad_rows, power_of_two
 from jaxclf._core.types import Rows
 from jaxclf.basis._batches import SMALLEST_TILE, rows_within
 from jaxclf.basis._driver import answers as _answers
-from jaxclf.basis._driver.chunks import SMALLEST_COLUMN_TILE, chunk_of, sparse_chunk_of
 from jaxclf.basis._driver.columns import CELLS_PER_VALUE, selected
 from jaxclf.basis._driver.scaling import Scaling, unfold
 from jaxclf.basis._params import Params
@@ -38,20 +36,18 @@ class Sizes(NamedTuple):
     """The most queries in a tile. XLA splits taller ones among cores that are already busy."""
     sparse_chunk_values: int
     """Stored plus hidden values in one chunk of sparse queries, which is not cut into tiles."""
-    sparse_unit_cost: float
-    """Dense cells that are answered while SciPy multiplies one stored value for one unit."""
     threads: int
     """Beyond these, memory and Python's lock set the pace. Two keep a GPU fed."""
 
 
-CPU = Sizes(2**25, 2**21, 2**15, 2**17, 2**9, 2**19, 0.05, 8)
-GPU = Sizes(2**26, 2**28, 2**17, 2**28, 2**17, 2**28, math.inf, 2)
+CPU = Sizes(2**25, 2**21, 2**15, 2**17, 2**9, 2**19, 8)
+GPU = Sizes(2**26, 2**28, 2**17, 2**28, 2**17, 2**28, 2)
 # The multiply-adds that take NumPy as long as one activation.
 ACTIVATION_WORK = 32
 # Queries need no ∂V, so wide ones gain more from the cache than they lose in the product.
 SMALLEST_QUERY_TILE = 32
-# Centring adds no accuracy to columns whose centres are within so many deviations of 0.
-HARMLESS_OFFSET = 4
+# Each chunk reads all of V, which fewer rows would not repay.
+SMALLEST_CHUNK = 256
 
 
 class Predictor:
@@ -78,36 +74,37 @@ class Predictor:
         elif kind == "features":
             size = dtype.itemsize * X.shape[0] * len(self._params.c)
             require_memory(size, "The features", "Transform fewer rows at once, or lower n_hidden.")
-        values = X.nnz if is_thin(X, CELLS_PER_VALUE) else X.shape[0] * X.shape[1]
-        work = (values + ACTIVATION_WORK * X.shape[0]) * len(self._params.c) + X.shape[
-            0
-        ] * self._params.w.size
+        n_rows, stays_sparse = X.shape[0], is_thin(X, CELLS_PER_VALUE)
+        values = X.nnz if stays_sparse else n_rows * X.shape[1]
+        work = (values + ACTIVATION_WORK * n_rows) * len(self._params.c)
+        work += n_rows * self._params.w.size
         if work <= self._sizes.float64_work or not self._suits_single:
             return self._precisely(kind, X, dtype)
-        doubtful = np.empty(X.shape[0], bool)
-        stays_sparse = is_thin(X, self._cells_per_value)
+        doubtful = np.empty(n_rows, bool)
         in_single = self._sparse_single if stays_sparse else self._dense_single
 
         def on_chunk(first: int, height: int) -> Array:
             answers, doubts = in_single(kind, X, first, height)
-            doubtful[first : first + height] = np.asarray(doubts)[: X.shape[0] - first]
+            doubtful[first : first + height] = np.asarray(doubts)[: n_rows - first]
             return answers
 
         answers = self._in_chunks(on_chunk, X, dtype, stays_sparse)
         if doubtful.any():
             rows = np.flatnonzero(doubtful)
-            answers[rows] = self._precisely(kind, X[rows], dtype)
+            with one_blas_thread():  # idle BLAS threads would spin on the cores of the next call
+                answers[rows] = self._precisely(kind, X[rows], dtype)
         return answers
 
     def _dense_single(self, kind: str, X: Rows, first: int, height: int) -> tuple[Array, Array]:
         tile = rows_within(self._sizes.tile_values, self._params)
-        tile = min(max(tile, SMALLEST_QUERY_TILE), self._sizes.tile_rows)
-        return _answers.in_single(kind, *self._for_dense, chunk_of(X, first, height, tile))
+        tile = min(max(tile, SMALLEST_QUERY_TILE), self._sizes.tile_rows, height)
+        values, offset = _dense_chunk(X, first, height)
+        return _answers.in_single(kind, *self._for_dense, values, np.int64(offset), height, tile)
 
     def _sparse_single(self, kind: str, X: Rows, first: int, height: int) -> tuple[Array, Array]:
         single, directions, error_per_value = self._for_sparse
         with np.errstate(over="ignore"):  # such rows come out as doubtful
-            chunk = sparse_chunk_of(X, first, height, np.float32)
+            chunk = _sparse_chunk(X, first, height, np.float32)
         projected = chunk @ directions
         np.abs(chunk.data, out=chunk.data)
         # SciPy adds a row's terms one after another, so its rounding grows with their number.
@@ -116,13 +113,12 @@ class Predictor:
 
     def _precisely(self, kind: str, X: Rows, dtype: np.dtype) -> np.ndarray:
         _require_finite(X)
-
         stays_sparse = is_thin(X, CELLS_PER_VALUE)
 
         def on_chunk(first: int, height: int) -> Array:
             if stays_sparse:
                 params = self._sparse_double
-                rows = sparse_chunk_of(X, first, min(height, X.shape[0] - first), np.float64)
+                rows = _sparse_chunk(X, first, min(height, X.shape[0] - first), np.float64)
             else:
                 params = self._double
                 rows = np.asarray(dense(X[first : first + height])) - self._scaling.centre
@@ -144,7 +140,7 @@ class Predictor:
             full = rows_within(self._sizes.sparse_chunk_values, params)
         else:
             full = rows_within(self._sizes.chunk_values, params)
-        full = min(max(full, SMALLEST_COLUMN_TILE), self._sizes.chunk_rows)
+        full = min(max(full, SMALLEST_CHUNK), self._sizes.chunk_rows)
 
         def run(first: int) -> np.ndarray:
             count = min(full, n_rows - first)
@@ -159,14 +155,6 @@ class Predictor:
                     answers = np.empty((n_rows, *part.shape[1:]), dtype)
                 answers[first : first + full] = part
         return answers
-
-    @functools.cached_property
-    def _cells_per_value(self) -> float:
-        """Queries with more stay sparse in float32. With few units, that pays at any density."""
-        centre, factor = self._scaling
-        if np.abs(centre * factor).max() > HARMLESS_OFFSET:
-            return CELLS_PER_VALUE
-        return min(self._sizes.sparse_unit_cost * len(self._params.c), CELLS_PER_VALUE)
 
     @functools.cached_property
     def _for_dense(self) -> tuple[_answers.Single, Array]:
@@ -186,6 +174,31 @@ class Predictor:
     def _sparse_double(self) -> Params:
         """With V stored by column, as SciPy reads it."""
         return dataclasses.replace(self._params, V=np.asfortranarray(self._params.V))
+
+
+def _dense_chunk(X: Rows, first: int, height: int) -> tuple[Rows, int]:
+    """Values that hold ``height`` rows from ``first`` on, and the offset at which those begin.
+
+    Copying wide rows takes half as long as answering them. JAX shares only aligned memory, so a
+    chunk of a C-ordered array is a flat view that begins a little before its first row.
+    """
+    rows = dense(X[first : first + height])
+    if not (isinstance(X, np.ndarray) and X.flags.c_contiguous):
+        return pad_rows(rows, height), 0
+    offset = rows.ctypes.data % ALIGNMENT // X.itemsize
+    start, length = first * X.shape[1] - offset, height * X.shape[1] + ALIGNMENT // X.itemsize
+    if 0 <= start <= X.size - length:
+        return X.ravel()[start : start + length], offset
+    return pad_rows(rows.ravel(), length), 0
+
+
+def _sparse_chunk(X: Rows, first: int, height: int, dtype: type) -> sparse.csr_array:
+    """``height`` rows of CSR from ``first`` on, empty beyond its end; far quicker than indexing."""
+    ends = X.indptr[first : first + height + 1]
+    entries = slice(ends[0], ends[-1])
+    ends = pad_rows(ends, height + 1, ends[-1]) - ends[0]
+    parts = X.data[entries].astype(dtype), X.indices[entries], ends
+    return sparse.csr_array(parts, shape=(height, X.shape[1]))
 
 
 def _require_finite(X: Rows) -> None:
