@@ -28,7 +28,7 @@ FLAWS = {
     "nearly constant": lambda x, rng: 1 + 1e-9 * x,
     "mostly zero": lambda x, rng: np.where(x > 2, x, 0),
     "clock": lambda x, rng: 1.7e9 + 60 * np.arange(len(x)) + x,
-    "widening": lambda x, rng: x * np.minimum(np.geomspace(1e-3, 1e3, len(x)), 1),
+    "widening": lambda x, rng: x * np.geomspace(1e-3, 1e3, len(x)),
 }
 
 
@@ -51,7 +51,7 @@ def tables(draw):
 
 
 def widened(X):
-    return sparse.hstack([sparse.csr_array(X), sparse.csr_array((len(X), 5000))], format="csr")
+    return sparse.hstack([sparse.csr_array(X), sparse.csr_array((X.shape[0], 5000))], format="csr")
 
 
 def assert_no_worse(model, plain, scaler, queries, truth):
@@ -116,6 +116,41 @@ def test_a_rare_indicator_is_heard_in_a_long_table():
     assert_array_equal(BasisClassifier(random_state=0).fit(X, y).predict(X), y)
 
 
+@unruly
+def test_a_sorted_sparse_stream_that_keeps_widening_is_no_worse():
+    X = np.random.default_rng(9).normal(size=(2 * ROWS, COLUMNS))
+    y = X[:, 0] + X[:, 1] > 0
+    X = X * np.geomspace(1e-3, 1e3, len(X))[:, None]
+    order, X = np.argsort(X[:ROWS, 0]), widened(X)
+    model, plain = classifier(), classifier(standardize=False)
+    scaler = StandardScaler(with_mean=False)
+    for rows in 2 * np.split(order, ROWS // BATCH):
+        model.partial_fit(X[rows], y[rows], classes=[False, True])
+        plain.partial_fit(scaler.partial_fit(X[rows]).transform(X[rows]), y[rows], [False, True])
+    assert_no_worse(model, plain, scaler, X[ROWS:], y[ROWS:])
+
+
+@pytest.mark.parametrize(("every", "is_enlarged"), [(2, False), (50, True)])
+def test_the_many_words_of_a_text_are_enlarged_only_for_a_rare_class(every, is_enlarged):
+    words = sparse.random_array((ROWS, 9000), density=0.001, format="csr", rng=0).ceil()
+    data = weighted_rows(words, (np.arange(ROWS) % every == 1).astype(int), np.ones(ROWS))
+    factor = scaling.standard(data._replace(stays_sparse=True)).scaling.factor
+    assert (factor.max() > 2) == is_enlarged
+
+
+@unruly
+def test_a_keyword_of_eight_rows_is_heard_among_many_words():
+    rng = np.random.default_rng(0)
+    y = np.r_[np.arange(ROWS) % 250 == 7, np.arange(ROWS) % 4 == 0]
+    words = sparse.random_array((2 * ROWS, 500), density=0.016, rng=0)
+    keyword = sparse.csr_array((y * rng.uniform(0.5, 1, len(y)))[:, None])
+    X = widened(sparse.hstack([keyword, words]))
+    scaler, options = StandardScaler(with_mean=False), {"max_iter": 30, "tol": 0}
+    plain = classifier(standardize=False, **options).fit(scaler.fit_transform(X[:ROWS]), y[:ROWS])
+    model = classifier(**options).fit(X[:ROWS], y[:ROWS])
+    assert_no_worse(model, plain, scaler, X[ROWS:], y[ROWS:])
+
+
 def test_a_stream_with_a_clock_keeps_learning():
     X = np.random.default_rng(0).normal(size=(10_000, COLUMNS))
     X[:, 0], y = 1.7e9 + 60 * np.arange(len(X)), X[:, 1] + X[:, 2] > 0
@@ -138,6 +173,8 @@ def test_moments_are_weighted_and_the_same_in_parts(convert, unit):
     data = data._replace(stays_sparse=convert is widened)
     first, rest = (data._replace(rows=rows) for rows in np.split(data.rows, [300]))
     streamed = scaling.running(scaling.standard(first, is_stream=True), rest, 500, weights.sum())
+    if data.stays_sparse:  # only what exceeds two deviations is removed
+        mean = np.maximum(mean - 2 * deviation, 0)
     for centre, factor in (scaling.standard(data).scaling, streamed.scaling):
         assert_allclose(centre[:2] / unit, mean[:2], atol=1e-3, rtol=0)
         assert_allclose(1 / factor[:3] / unit, deviation[:3], rtol=1e-5)

@@ -18,7 +18,10 @@ from jaxclf.basis._params import Params
 NOISE = 4 * np.finfo(np.float64).eps
 # A rare column with this sum of squares outweighs the penalty and the noise in other columns.
 AMPLE_SQUARES = 2048
-AMPLE_SPARSE_SQUARES = 1024
+# Sparse columns get that in full once their rows per column, times the classes' imbalance, is this.
+FULL_NEED = 8
+# A sparse column keeps an offset of up to so many deviations.
+HARMLESS_OFFSET = 2
 # Rows in which a column's ordinary values are sought.
 ROBUST_SAMPLE = 256
 # Those values are flattened if the deviation is this many times their own spread.
@@ -60,7 +63,7 @@ def identity(n_features: int) -> Scaler:
 
 def standard(data: Data, is_stream: bool = False) -> Scaler:
     seen, n_rows = _measure(data), len(data.rows)
-    ample = AMPLE_SPARSE_SQUARES if data.stays_sparse else AMPLE_SQUARES
+    ample = _ample_sparse_squares(data, seen) if data.stays_sparse else AMPLE_SQUARES
     # A stream sees each row once, so it needs all the help that a standard scale gives.
     rare_variance = np.inf if is_stream else ample / n_rows
     scaling = _from_moments(seen, n_rows, rare_variance, data.stays_sparse)
@@ -155,18 +158,30 @@ def _measure(data: Data) -> Moments:
     return moments.of_sparse(data) if data.stays_sparse else moments.of_dense(data)
 
 
+def _ample_sparse_squares(data: Data, seen: Moments) -> float:
+    """Enlarged rare columns overfit if they are many, as in texts, but a rare class needs them."""
+    sizes = np.unique(data.codes[data.rows], return_counts=True)[1]
+    rows_per_column = len(data.rows) / (np.count_nonzero(seen.nonzero) or 1)
+    need = rows_per_column * sizes.mean() / sizes.min()
+    return AMPLE_SQUARES * min(float(need) / FULL_NEED, 1) ** 2
+
+
 def _from_moments(seen: Moments, n_rows: int, rare_variance: float, is_sparse: bool) -> Scaling:
     count = seen.nonzero.astype(float)
     # Rare columns get a variance below 1, since they would overfit. In wide sparse rows most
     # occur once or twice, and say nothing of other rows.
     if is_sparse and rare_variance < np.inf:
-        variance = np.maximum(count / n_rows, np.minimum(count**3 / n_rows, rare_variance))
+        variance = np.maximum(count / n_rows, np.minimum(count**4 / n_rows, rare_variance))
     else:
         variance = np.maximum(3 * count / n_rows, rare_variance)
     factor = _reciprocal(seen.deviation, NOISE * np.abs(seen.mean))
     factor *= np.sqrt(np.minimum(variance, 1))
-    # Centring fills a column, which is affordable only if it is half full already.
-    centre = np.where(count > n_rows / 2, seen.mean, 0) if is_sparse else seen.mean
+    centre = seen.mean
+    if is_sparse:
+        # Centring fills a column, which is affordable only if it is half full already. A scaler
+        # leaves sparse rows uncentred, so only the part of an offset that would harm is removed.
+        kept = np.minimum(np.abs(centre) / HARMLESS_OFFSET, seen.deviation) * HARMLESS_OFFSET
+        centre = np.where(count > n_rows / 2, centre - np.sign(centre) * kept, 0)
     # If float32 holds the centre, float32 rows are centred without being widened.
     with np.errstate(over="ignore", invalid="ignore"):
         rounded = centre.astype(np.float32)
