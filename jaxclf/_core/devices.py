@@ -61,13 +61,6 @@ def _count_cores(affinity: int | None) -> int:
     return joblib.cpu_count()
 
 
-def free_bytes() -> int:
-    """The memory left on JAX's current default device; 0 if it does not say, as a CPU does not."""
-    (device,) = jax.numpy.zeros(()).devices()
-    memory = device.memory_stats() or {}
-    return memory.get("bytes_limit", 0) - memory.get("bytes_in_use", 0)
-
-
 def platform() -> str:
     """The platform that sizes are chosen for: that of JAX's current default device."""
     device = jax.default_device.value

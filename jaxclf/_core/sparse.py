@@ -11,6 +11,8 @@ from scipy import sparse
 
 # A column stored in more than this share of the rows is kept dense too.
 COMMON_COLUMN_SHARE = 1 / 8
+# A smaller offset costs products few digits.
+_LARGE_OFFSET = 100
 
 
 def products_with(X: Any) -> Callable[[Any], np.ndarray]:
@@ -42,6 +44,24 @@ def sums_with(X: Any, term: Callable[[Any, Any], Any]) -> Callable[[Any], np.nda
     compact = compactor(X)
     columns = compact(X).T.tocsr()
     return lambda queries: _sum_shared(term, compact(queries), columns)
+
+
+def large_medians(X: Any) -> Any:
+    """A CSR row with the medians of the columns that have a large offset, such as times do.
+
+    Such a column is stored in most rows, so `minus_row` leaves them sparse.
+    """
+    sample = sparse.csr_array(X[:: X.shape[0] // 64 + 1], dtype=np.float64)
+    columns = np.unique(sample.indices[abs(sample.data) > _LARGE_OFFSET])
+    places = np.searchsorted(columns, sample.indices)
+    values = _entries(sample, np.isin(sample.indices, columns), places, len(columns)).toarray()
+    medians = np.sort(values, axis=0)[len(values) // 2] if len(columns) else np.zeros(0)
+    large = abs(medians) > _LARGE_OFFSET
+    return sparse.csr_array((medians[large], columns[large], [0, large.sum()]), (1, X.shape[1]))
+
+
+def minus_row(X: Any, row: Any) -> Any:
+    return X - row[np.zeros(X.shape[0], int)] if row.nnz else X
 
 
 def compactor(X: Any) -> Callable[[Any], Any]:

@@ -8,12 +8,17 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import jax
+import numpy as np
 from threadpoolctl import ThreadpoolController
 
 from jaxclf._core.scope import usual_settings
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+
+# Once glibc has freed a block this large, it keeps the pages of smaller ones. Until then it
+# gives them back, and every tile would fault them in again.
+np.empty(31 * 2**20, np.uint8)
 
 _blas_lock = threading.Lock()
 _blas_limits: list[Any] = []
@@ -56,9 +61,17 @@ def one_blas_thread(wanted: bool = True) -> Iterator[None]:
         return
     with _blas_lock:
         _blas_limits.append(None if _blas_limits else _blas_libraries().limit(limits=1))
+        _release_blas()
     try:
         yield
     finally:
         with _blas_lock:
             if limit := _blas_limits.pop():
                 limit.restore_original_limits()
+                _release_blas()
+
+
+def _release_blas() -> None:
+    """threadpoolctl ignores every other thread until the one that set a limit leaves a ``with``."""
+    with _blas_libraries().limit():
+        pass

@@ -92,18 +92,3 @@ def map_tiles(function: Callable[[Any], Any], rows: Any, tile: int) -> Any:
 
     results = lax.map(jax.checkpoint(function), jax.tree.map(split, rows))
     return jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:])[:n_rows], results)
-
-
-def stream_rows(function: Callable[[Any], Any], X: Rows, batch: int, smallest: int = 8) -> Any:
-    """Feed ``X`` in dense batches to a row-wise ``function``, and join its results in NumPy.
-
-    Batches have ``batch`` rows or a smaller power of two, so few shapes are ever compiled.
-    """
-    pieces: list[Any] = []
-    for start in range(0, X.shape[0], batch):
-        rows = dense(X[start : start + batch])
-        pieces.append(function(pad_rows(rows, min(batch, power_of_two(max(len(rows), smallest))))))
-        # Waiting for the batch before overlaps host and device, and bounds what is in flight.
-        if len(pieces) > 1:
-            pieces[-2] = jax.tree.map(np.asarray, pieces[-2])
-    return jax.tree.map(lambda *parts: np.concatenate(parts)[: X.shape[0]], *pieces)

@@ -1,20 +1,17 @@
 """Share many short pieces of NumPy work among the cores, with threads that outlast one call."""
 
-import contextlib
 import contextvars
 import functools
 import os
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
 import jax
-import numpy as np
 
 from jaxclf._core.devices import cores
-from jaxclf._core.threads import one_blas_thread
 
 Item = TypeVar("Item")
 
@@ -29,7 +26,8 @@ def n_workers() -> int:
 def share(work: Callable[[Item], object], items: Iterable[Item]) -> None:
     """Do the work for every item, on this thread and on any worker that is idle.
 
-    Calls may be nested. After an exception, as on Ctrl-C, no further item is begun.
+    Call it within `one_blas_thread`. Calls may be nested. After an exception, as on Ctrl-C, no
+    further item is begun.
     """
     waiting = deque(items)
     device, x64 = jax.default_device.value, jax.enable_x64.value
@@ -66,13 +64,3 @@ def _pool(process: int) -> tuple[ThreadPoolExecutor, threading.Semaphore]:
     """A forked process has none of its parent's threads, so each makes its own."""
     helpers = n_workers() - 1
     return ThreadPoolExecutor(max(helpers, 1), "jaxclf"), threading.Semaphore(helpers)
-
-
-@contextlib.contextmanager
-def sharing() -> Iterator[None]:
-    """The scope for `share`: BLAS's own threads would spin on the cores that the workers need."""
-    # Once glibc has freed a block this large, it keeps the pages of smaller ones. Until then it
-    # gives them back, and every tile would fault them in again.
-    np.empty(30 * 2**20, np.uint8)
-    with one_blas_thread():
-        yield

@@ -10,6 +10,7 @@ from jax import lax
 
 from jaxclf._core.products import matmul
 from jaxclf._core.tiling import map_tiles
+from jaxclf._core.types import namespace as namespace
 
 Array: TypeAlias = Any
 """A NumPy or a JAX array; the arguments of one call are all of the same kind."""
@@ -18,10 +19,6 @@ Array: TypeAlias = Any
 # each value, few of those share a set.
 _SETS_PER_VALUE = 4
 _FEWEST_SETS = 64
-
-
-def namespace(array: Array) -> Any:
-    return np if isinstance(array, np.ndarray | np.generic) else jnp
 
 
 def may_hold(flags: Array) -> bool:

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from scipy import sparse
 from sklearn.exceptions import ConvergenceWarning
 
 from jaxclf import SVC
@@ -225,3 +226,24 @@ def test_texts_are_predicted_by_a_model_without_support_vectors():
     with pytest.warns(ConvergenceWarning):
         model.fit(["a", "b"], [0, 1])
     assert_array_equal(model.decision_function(["a", "c"]), [0, 0])
+
+
+@pytest.mark.parametrize("kernel", ["rbf", "linear"])
+def test_an_offset_in_wide_sparse_rows_changes_nothing(kernel):
+    words, (X, y) = sparse.random_array((40, 3000), density=0.004, rng=0), overlapping(40)
+    tables = [sparse.hstack([words, np.round(4 * X) / 4 + at]).tocsr() for at in (0, 1.7e9)]
+    near, far = (
+        SVC(kernel=kernel, gamma=0.5, tol=1e-8).fit(T, y).decision_function(T) for T in tables
+    )
+    assert_allclose(far, near, atol=1e-5)
+
+
+def test_an_indefinite_kernel_has_no_hard_margin():
+    with pytest.raises(ValueError, match="cannot be separated"):
+        SVC(kernel="sigmoid", C=np.inf).fit(*overlapping(300))
+
+
+def test_a_huge_C_with_many_free_rows_ends_in_few_steps():
+    X, y = overlapping(600, 6)
+    model = SVC(C=1e6, max_iter=20_000).fit(X, y)
+    assert_converged(model, gram(X, X, gamma=model._gamma), y)

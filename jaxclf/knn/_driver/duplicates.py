@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from jaxclf._core.types import Rows
+from jaxclf._core.duplicates import equal_rows, row_hashes
 from jaxclf.knn._driver.routes import HOST_VALUES, Job, Request, Route, nearest_listed
 from jaxclf.knn._search import Neighbors
 
@@ -19,9 +19,9 @@ def without_duplicates(rows: np.ndarray, search: Callable[[np.ndarray], Route]) 
     """``search`` the distinct rows if a sample shows many duplicates, and otherwise all of them."""
     size = min(_SAMPLE_PER_ROOT * math.isqrt(len(rows)), len(rows))
     sample = rows[np.random.default_rng(0).choice(len(rows), size, replace=False)]
-    if (np.diff(np.sort(_hashes(sample))) == 0).sum() < _SAMPLED_DUPLICATES:
+    if (np.diff(np.sort(row_hashes(sample))) == 0).sum() < _SAMPLED_DUPLICATES:
         return search(rows)
-    members, starts, sizes = _runs(rows)
+    members, starts, sizes = equal_rows(rows)
     distinct = search(rows.take(members[starts], axis=0))
 
     def expand(k: int, keys: np.ndarray, runs: np.ndarray) -> Neighbors:
@@ -43,27 +43,3 @@ def without_duplicates(rows: np.ndarray, search: Callable[[np.ndarray], Route]) 
         return Job(lambda queries: expand(k, *find(queries)), min(batch, HOST_VALUES // k + 1))
 
     return route
-
-
-def _runs(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Every index, in ascending runs of equal rows; and by first row, their starts and sizes."""
-    # With the index in its lowest bits, a plain sort of the hashes does for a stable argsort.
-    n_rows, index_bits = len(rows), len(rows).bit_length()
-    keys = _hashes(rows) >> index_bits << index_bits | np.arange(n_rows, dtype=np.uint64)
-    members = (np.sort(keys) & (2**index_bits - 1)).astype(np.intp)
-    # The rows themselves decide, so a collision can only split a run.
-    is_new = np.ones(n_rows, bool)
-    step = max(HOST_VALUES // rows.shape[1], 1)
-    for start in range(1, n_rows, step):
-        tile = rows.take(members[start - 1 : start + step], axis=0)
-        is_new[start : start + step] = (tile[1:] != tile[:-1]).any(axis=1)
-    starts = np.flatnonzero(is_new)
-    order = members[starts].argsort()
-    return members, starts[order], np.diff(starts, append=n_rows)[order]
-
-
-def _hashes(rows: Rows) -> np.ndarray:
-    # Wider words would lose most of a round float's bits.
-    words = rows.view(f"u{min(rows.dtype.itemsize, 4)}")
-    factors = np.random.default_rng(0).integers(2**64, size=words.shape[1], dtype=np.uint64)
-    return np.einsum("ij,j->i", words, factors | 1)

@@ -29,10 +29,6 @@ _DENSE_VALUES = 2**20
 # Threads repay their start from this much work: pairs of rows, times their features and a few more.
 _THREADS_FROM_WORK = 2**28
 
-# Once so large a block has been freed, untouched, glibc reuses the memory of smaller ones. Until
-# then every tile pays for fresh pages, which can double the time of a search.
-np.empty(31 * 2**20, np.uint8)
-
 
 class Searcher:
     """A private copy of the training rows, prepared to answer queries as float64 would.

@@ -12,9 +12,8 @@ from jaxclf._core.memory import require_memory
 from jaxclf._core.tiling import dense, even_slices
 from jaxclf._core.types import Rows
 from jaxclf.svc._driver.gram import TILE, Gram, Scales, Values, stacked
+from jaxclf.svc._solver.operators import WIDE
 
-# From this many features, a stored kernel value is read faster than it is computed.
-_WIDE = 200
 # Rows, at least, that the data's centre is estimated from.
 _CENTRE_SAMPLE = 64
 # With a larger error scale, even float64 needs direct differences for the RBF kernel.
@@ -31,7 +30,7 @@ class DenseGram(Gram):
         n_features = X.shape[1]
         require_memory(4 * X.size, "The solver's copy of X", "Use fewer rows or features.")
         self.X, self.form = X, dataclasses.replace(form, scale=1.0)
-        self.is_costly = n_features >= _WIDE and not form.is_linear
+        self.is_costly = n_features >= WIDE and not form.is_linear
         if form.is_linear:
             self.most_free_rows = n_features + 1
         self.least_height = 64 if n_features < 64 else 256
@@ -123,7 +122,6 @@ class DenseGram(Gram):
         return np.hstack([np.vecdot(self.rows(targets[:, t], dtype), normals) for t in tiles])
 
     def centring_shifts(self) -> np.ndarray | None:
-        """For the linear kernel, what each unit of a row's β adds to w·origin."""
         if not self.form.is_linear:
             return None
         tiles = even_slices(len(self.X), max(TILE // self.X.shape[1], 1))

@@ -6,6 +6,8 @@ into every working set.
 
 import numpy as np
 
+from jaxclf._core.duplicates import equal_rows, row_hashes
+
 # Rows are merged if this share of them repeat, going by this many of their features.
 _REPEATED_SHARE = 0.15
 _FINGERPRINT_FEATURES = 128
@@ -13,14 +15,14 @@ _FINGERPRINT_FEATURES = 128
 
 def find(X: np.ndarray, codes: np.ndarray) -> np.ndarray | None:
     """For each row, the first equal row of its class; None if too few repeat to matter."""
-    sample = X[:, :: max(X.shape[1] // _FINGERPRINT_FEATURES, 1)]
-    fingerprints = np.einsum("ij,j->i", sample, np.sin(np.arange(sample.shape[1]) + 1)) + codes
-    if np.count_nonzero(np.diff(np.sort(fingerprints))) > (1 - _REPEATED_SHARE) * len(X):
+    sample = np.ascontiguousarray(X[:, :: max(X.shape[1] // _FINGERPRINT_FEATURES, 1)])
+    if np.count_nonzero(np.diff(np.sort(row_hashes(sample)))) > (1 - _REPEATED_SHARE) * len(X):
         return None
-    _, first, group = np.unique(fingerprints, return_index=True, return_inverse=True)
-    firsts = first[group]
-    equal = (codes[firsts] == codes) & (X[firsts] == X).all(1)
-    return np.where(equal, firsts, np.arange(len(X)))
+    members, starts, sizes = equal_rows(np.ascontiguousarray(X))
+    runs = np.empty(len(X), np.intp)
+    runs[members] = np.repeat(np.sort(starts), sizes[starts.argsort()])
+    _, first, group = np.unique(runs * len(X) + codes, return_index=True, return_inverse=True)
+    return first[group]
 
 
 def merge(values: np.ndarray, firsts: np.ndarray) -> np.ndarray:

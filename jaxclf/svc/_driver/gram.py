@@ -11,6 +11,7 @@ import numpy as np
 
 from jaxclf._core import workers
 from jaxclf._core.forms import ProductForm
+from jaxclf._core.threads import one_blas_thread
 from jaxclf._core.tiling import aligned_empty, even_slices, n_rows, take
 from jaxclf._core.types import Rows
 
@@ -80,6 +81,10 @@ class Gram(abc.ABC):
         """Whether a fit is faster for computing the `whole` matrix first."""
         return self.is_costly
 
+    def centring_shifts(self) -> np.ndarray | None:
+        """For a linear kernel on centred rows, what each unit of a row's β adds to w·origin."""
+        return None
+
     def whole(self) -> np.ndarray:
         """The matrix, in float64 unless a function gives less. Little over half is computed."""
         index, dtype = np.arange(n_rows(self.X))[None], np.dtype(np.float64)
@@ -103,7 +108,7 @@ class Gram(abc.ABC):
 
     def scope(self) -> contextlib.AbstractContextManager:
         """What `share` has to run in."""
-        return workers.sharing() if self.is_threadsafe else contextlib.nullcontext()
+        return one_blas_thread(self.is_threadsafe)
 
     def block(self, index: np.ndarray, dtype: np.dtype) -> Any:
         """K[index, index] for each problem."""

@@ -7,8 +7,9 @@ from typing import Any, TypeAlias
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxclf._core import devices, workers
+from jaxclf._core import devices
 from jaxclf._core.forms import ProductForm
+from jaxclf._core.threads import one_blas_thread
 from jaxclf._core.tiling import dense, is_thin, n_rows
 from jaxclf._core.types import Rows
 from jaxclf.kernels import Kernel
@@ -40,7 +41,7 @@ def of_points(X: Rows, form: ProductForm, mesh: Mesh | None) -> Gram:
         gram = DeviceGram(dense(X), form, mesh)
         if gram.fits_float32:  # direct differences are taken on the host
             return gram
-    with workers.sharing():
+    with one_blas_thread():
         return DenseGram(dense(X), form)
 
 

@@ -11,7 +11,7 @@ from scipy import sparse
 
 from jaxclf._core import workers
 from jaxclf._core.forms import ProductForm
-from jaxclf._core.sparse import compactor, products_with
+from jaxclf._core.sparse import compactor, large_medians, minus_row, products_with
 from jaxclf._core.tiling import dense, even_slices, n_rows, take
 from jaxclf._core.types import Rows
 from jaxclf.svc._driver.gram import TILE, Gram, Scales, Values, stacked
@@ -40,7 +40,8 @@ class SparseGram(_OneByOne):
     def __init__(self, X: Rows, form: ProductForm):
         self.form, self.is_costly = form, not form.is_linear
         self._stretch = np.sqrt(form.scale, dtype=np.float64)
-        (self.X,) = self.queries(X, np.dtype(np.float64))
+        self._origin = large_medians(X if form.shift_invariant or form.is_linear else X[:0])
+        self.X = self._prepared(X, centred=True)
         self.scales = Scales.of(form, _norms(self.X))
         self._narrow = compactor(self.X)(self.X) if form.is_linear else self.X
 
@@ -48,10 +49,18 @@ class SparseGram(_OneByOne):
         # The linear kernel needs values only for blocks, but a few outweigh a small matrix.
         return self.is_costly or self.X.shape[0] <= 3072
 
+    def centring_shifts(self) -> np.ndarray | None:
+        is_moved = self.form.is_linear and self._origin.nnz
+        return products_with(self._origin)(self.X)[:, 0] if is_moved else None
+
     def queries(self, X: Rows, dtype: np.dtype) -> list:
-        X = sparse.csr_array(X)
+        # A linear machine's intercept is that for rows as they are given.
+        return [self._prepared(X, centred=not self.form.is_linear)]
+
+    def _prepared(self, X: Rows, centred: bool) -> Rows:
+        X = minus_row(sparse.csr_array(X), self._origin) if centred else sparse.csr_array(X)
         stretch = self._stretch[X.indices] if self._stretch.ndim else self._stretch
-        return [sparse.csr_array((X.data * stretch, X.indices, X.indptr), X.shape)]
+        return sparse.csr_array((X.data * stretch, X.indices, X.indptr), X.shape)
 
     def _against(self, B: Rows) -> Callable[[Rows], np.ndarray]:
         products, offsets = products_with(B), self.form.offsets(_norms(B))
@@ -60,7 +69,9 @@ class SparseGram(_OneByOne):
             sums = products(A)
             sums += offsets
             sums += self.form.offsets(_norms(A))[:, None]
-            return self.form.apply(sums)
+            return self.form.apply(
+                sums.clip(-np.inf, 0, out=sums) if self.form.shift_invariant else sums
+            )
 
         return values
 

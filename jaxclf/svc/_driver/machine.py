@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 
+from jaxclf._core.sparse import large_medians, minus_row
 from jaxclf._core.types import Rows
 
 
@@ -56,10 +57,10 @@ def normals(machine: Machine) -> Rows:
     pair = first * (2 * n_classes - first - 3) // 2 + second - 1
     shape = len(machine.intercepts), len(machine.support)
     weights = sparse.csr_array((machine.coefficients[row, vector], (pair, vector)), shape)
+    # Σβ = 0, so centring only keeps an offset from eating digits.
     if not sparse.issparse(vectors):
-        if len(vectors):
-            vectors -= vectors.mean(0)  # Σβ = 0, so this only keeps an offset from eating digits
-        return weights @ vectors
+        return weights @ (vectors - vectors.mean(0) if len(vectors) else vectors)
+    vectors = minus_row(sparse.csr_array(vectors), large_medians(vectors))
     # SciPy's product takes memory for every column, so it is given only those in use.
     used, places = np.unique(vectors.indices, return_inverse=True)
     narrow = sparse.csr_array((vectors.data, places, vectors.indptr), (vectors.shape[0], len(used)))

@@ -58,9 +58,8 @@ class Fits:
         self._codes, self._weights = codes, weights
 
         gram = grams.for_training(X, settings.kernel, settings.mesh)
-        self._firsts = self._shifts = None
-        if isinstance(gram, DenseGram):
-            self._firsts, self._shifts = duplicates.find(gram.X, codes), gram.centring_shifts()
+        self._firsts = duplicates.find(gram.X, codes) if isinstance(gram, DenseGram) else None
+        self._shifts = gram.centring_shifts()
         if self._firsts is not None:
             weights = duplicates.merge(weights, self._firsts)
             start = None if start is None else duplicates.merge(start, self._firsts)
@@ -84,10 +83,8 @@ class Fits:
         vectors, intercepts = self._vectors(support), outcome.intercept
         machine = Machine(support, vectors, n_support, coefficients[:, own], intercepts)
         if self._shifts is not None:
-            machine = machine._replace(
-                intercepts=intercepts
-                - pair_totals(machine, machine.coefficients * self._shifts[own])
-            )
+            shifts = pair_totals(machine, machine.coefficients * self._shifts[own])
+            machine = machine._replace(intercepts=intercepts - shifts)
         return machine, outcome
 
     def _vectors(self, support: np.ndarray) -> Rows:

@@ -26,7 +26,6 @@ _NOISE_FACTOR = 3
 # With a typical kernel error of more epsilons than this, float32 is not tried.
 _FLOAT32_KERNEL_ERROR = 1e4
 # Nor if the gradient's error would be more epsilons than this, with every α at C.
-
 _FLOAT32_GRADIENT_ERROR = 1e6
 # Nor with C or kernel values beyond this or its inverse, since they get squared and multiplied.
 _FLOAT32_RANGE = 1e9
@@ -84,10 +83,10 @@ def _converge(
     stall = status.stall_steps(width) if max_steps is None else MOST_STEPS
     limits = MOST_STEPS if max_steps is None else min(max_steps, MOST_STEPS), stall
     # After so many steps a problem counts as ill-conditioned, and moves to float64.
-    float32_steps = 5_000 + 20 * width
-    in_float32 = route.tries_float32 and _suits_float32(dual, route)
+    easy_steps = 5_000 + 20 * width
+    is_easy = _suits_float32(dual, route)
     steps, failures = np.zeros((2, count), np.int64)
-    violation = solution.certify(tol, thorough=False)
+    violation, overflows = solution.certify(tol, thorough=False), ~np.isfinite(route.largest_error)
 
     def go_on(state: State, _: Any) -> bool:
         report(state.violation)
@@ -95,7 +94,7 @@ def _converge(
 
     while True:
         allowance, stuck = solution.allowance, failures >= _PATIENCE
-        ending = status.ending(dual, violation, allowance, tol, stuck, steps, limits)
+        ending = status.ending(dual, violation, allowance, tol, stuck, steps, limits, overflows)
         is_open = ending == status.OPEN
         if monitor.out_of_time or not is_open.any():
             point = solution.beta, solution.gradient
@@ -104,12 +103,12 @@ def _converge(
             return Outcome(
                 dual.intercept(*point), violation.clip(0), dual.objective(*point), steps, ending
             )
-        if in_float32 and (is_open & ((failures > 0) | (steps >= float32_steps))).any():
-            in_float32, failures = False, np.zeros_like(failures)
+        if is_easy and (is_open & ((failures > 0) | (steps >= easy_steps))).any():
+            is_easy, failures = False, np.zeros_like(failures)
             solution.forget_errors(is_open)
 
-        dtype: np.dtype = np.dtype(np.float32 if in_float32 else np.float64)
-        allowed = min(*limits, float32_steps) if in_float32 else min(limits)
+        dtype: np.dtype = np.dtype(np.float32 if is_easy and route.tries_float32 else np.float64)
+        allowed = min(*limits, easy_steps) if is_easy else min(limits)
         correction = dual.around(solution.beta, solution.gradient)
         correction = Dual(*(part.astype(dtype) for part in correction[:3]))
         goal = Goal(
@@ -117,10 +116,12 @@ def _converge(
             np.where(is_open, allowed - steps, 0).astype(np.int32),
             np.full(count, _NOISE_FACTOR * np.finfo(dtype).eps * route.typical_error, dtype),
         )
-        state = working_set.run(operator(dtype), correction, goal, route.plan(width, dtype), go_on)
+        state = working_set.run(
+            operator(dtype), correction, goal, route.plan(width, dtype, is_easy), go_on
+        )
 
         # An overflow in float32 says nothing about float64, so that round is only dropped.
-        kept = is_open & np.isfinite(state.gradient).all(1) if in_float32 else is_open
+        kept = is_open & np.isfinite(state.gradient).all(1) if dtype == np.float32 else is_open
         solution.add(correction.linear, state, kept)
         steps += state.steps
         before, violation = violation, solution.certify(tol, thorough=not monitor.out_of_time)

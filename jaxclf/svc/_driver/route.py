@@ -13,8 +13,8 @@ from jaxclf.svc._solver.working_set import Plan
 
 # Up to this many rows in all the problems together, NumPy ends long before a compiler would.
 UNCOMPILED_ROWS = 640
-# Exact steps cost the cube of a block's size, so the blocks that may need them are small.
-_UNCOMPILED_BLOCK, _FLOAT64_BLOCK = 192, 256
+# Exact steps cost the cube of a block's size, but end a fit only if it holds the free rows.
+_UNCOMPILED_BLOCK, _FLOAT64_BLOCK = 192, 512
 # Steps on two variables can solve a block almost exactly for little more.
 _FINEST_AIM = 1e-3
 # Rows that a large problem solves before it updates the others.
@@ -28,7 +28,7 @@ class Route:
         self, gram: Gram, lengths: np.ndarray, n_classes: int, cache_bytes: float, shrinking: bool
     ):
         self.gram, self._lengths, self._shrinking = gram, lengths, shrinking
-        self._n_classes = n_classes
+        self._n_classes, self._is_low_rank = n_classes, gram.most_free_rows <= 180
         self.typical_error, self.largest_error = gram.scales.typical, gram.scales.own.max()
         self._on_cpu = devices.on_cpu()
         self._in_numpy = (
@@ -52,7 +52,7 @@ class Route:
             return int(np.clip(power_of_two(self._lengths.max()), 8, 64))
         # Many short problems have few support vectors each, and share the cost of a step.
         is_short = typical <= (2048 if self._n_classes > 2 else 512)
-        return 256 if is_short or self.gram.most_free_rows <= 200 else 1024
+        return 256 if is_short or self._is_low_rank else 1024
 
     def batches(self) -> Iterator[np.ndarray]:
         """Problems of similar length, which are solved side by side; the longest come first."""
@@ -76,10 +76,18 @@ class Route:
             most = min(most, int(min(self._cache_bytes, 2**26) / (2 * length**2)))
         return max(most, 1)
 
-    def plan(self, width: int, dtype: np.dtype) -> Plan:
+    def plan(self, width: int, dtype: np.dtype, is_easy: bool = False) -> Plan:
         if self._in_numpy:
-            return Plan((self._block,), blocks.in_numpy, _FINEST_AIM)
-        block = self._block if dtype == np.float32 else min(self._block, _FLOAT64_BLOCK)
+            return Plan(
+                (self._block if is_easy or self._is_low_rank else width,),
+                blocks.in_numpy,
+                _FINEST_AIM,
+            )
+        block = self._block
+        if dtype == np.float64 and (
+            block > _FLOAT64_BLOCK or not (self._is_low_rank or width <= block)
+        ):
+            block = _FLOAT64_BLOCK
         shortlist = SHORTLIST if width < 150_000 and self._on_cpu else 4 * SHORTLIST
         # A shortlist would only compute again what a cache of an eighth of the rows holds.
         is_cached = (
@@ -93,7 +101,11 @@ class Route:
     def operator(self, index: np.ndarray, dtype: np.dtype) -> Computed | Cached:
         self.gram.keep(dtype)
         computed = Computed(self.gram, index, dtype)
-        if not self.gram.is_costly or index.shape[1] <= self.plan(index.shape[1], dtype).sizes[-1]:
+        if (
+            not self.gram.is_costly
+            or self._in_numpy
+            or index.shape[1] <= self.plan(index.shape[1], dtype).sizes[-1]
+        ):
             return computed
         size = np.clip(self._cache_bytes // dtype.itemsize, index.size, index.size * index.shape[1])
         return Cached.around(computed, np.empty(int(size), dtype))

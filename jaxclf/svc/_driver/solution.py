@@ -24,7 +24,6 @@ class Solution:
     def __init__(self, gram: Gram, index: np.ndarray, dual: Dual, beta: np.ndarray):
         self._gram, self._index, self.dual = gram, index, dual
         self._worst_scale = gram.scales.worst[index]
-        self._overflows = np.where(np.isfinite(gram.scales.own)[index].all(1), 0, np.inf)
         self.beta, self.gradient, self._error = beta, dual.linear + 0, np.zeros_like(beta)
         if beta.any():
             self.beta = dual.balance(beta)
@@ -38,7 +37,7 @@ class Solution:
         beta = pick(self.beta, support)
         roots = np.sqrt(self._gram.scales.own[pick(self._index, support)]) * (beta != 0)
         rounding = roots.max(1, initial=0) * np.linalg.norm(roots * beta, axis=1)
-        return _ROUNDINGS_ALLOWED_FOR * np.finfo(float).eps * rounding + self._overflows
+        return _ROUNDINGS_ALLOWED_FOR * np.finfo(float).eps * rounding
 
     def widen(self, dual: Dual) -> None:
         """Take a box that is no smaller, and scale β up to it if the objective falls that way."""

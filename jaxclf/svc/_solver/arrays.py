@@ -10,12 +10,9 @@ from jax import lax
 
 from jaxclf._core import products
 from jaxclf._core.sharding import replicated
+from jaxclf._core.types import namespace as namespace
 
 T = TypeVar("T")
-
-
-def namespace(array: Any) -> Any:
-    return np if isinstance(array, np.ndarray | np.generic) else jnp
 
 
 def loop(xp: Any, unfinished: Callable[[T], Any], step: Callable[[T], T], state: T) -> T:

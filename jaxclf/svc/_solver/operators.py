@@ -16,7 +16,7 @@ from jaxclf.kernels import Kernel
 from jaxclf.svc._solver.arrays import largest
 
 # From this many features, a CPU reads a stored kernel value faster than it computes one.
-_WIDE = 200
+WIDE = 200
 
 
 @pytree
@@ -92,7 +92,7 @@ class Points:
         return self.form.between(self.X, self.norms, other.X, other.norms)
 
     def restrict(self, rows: Array) -> "Points | Stored":
-        is_costly = self.X.shape[1] >= _WIDE or not devices.on_cpu()
+        is_costly = self.X.shape[1] >= WIDE or not devices.on_cpu()
         return (
             Stored(self.block(rows)) if is_costly and not self.form.is_linear else self.take(rows)
         )

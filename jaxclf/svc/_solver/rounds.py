@@ -62,7 +62,9 @@ def solve(points: Points, dual: Dual, start: Array | None, tol: Array, max_steps
             last.rounds + 1 >= _MOST_ROUNDS
         )
         steps = last.steps + state.steps
-        ending = status.ending(dual, violation, allowance, tol, stuck, steps, limits)
+        ending = status.ending(
+            dual, violation, allowance, tol, stuck, steps, limits, ~jnp.isfinite(noise)
+        )
         return Result(beta, gradient, violation, allowance, steps, last.rounds + 1, ending)
 
     zero, nothing = jnp.int32(0), jnp.zeros((), dtype)

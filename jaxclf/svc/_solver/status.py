@@ -35,22 +35,30 @@ def margin_is_lost(noise: Any, dual: Dual) -> Any:
 
 
 def ending(
-    dual: Dual, violation: Any, allowance: Any, tol: Any, stuck: Any, steps: Any, limits: Any
+    dual: Dual,
+    violation: Any,
+    allowance: Any,
+    tol: Any,
+    stuck: Any,
+    steps: Any,
+    limits: Any,
+    overflows: Any,
 ) -> Any:
     """The first ending that applies, or `OPEN`.
 
     ``violation`` is recomputed from scratch, and ``allowance`` is for the rounding in that.
     ``stuck`` says that rounds have stopped gaining. ``limits`` are the steps that the caller allows
-    and those after which a problem has stalled.
+    and those after which a problem has stalled. ``overflows`` says that kernel values do.
     """
     xp, (max_steps, stall) = namespace(violation), limits
     stuck = stuck | (violation <= xp.maximum(allowance, tol) / 4)
     # The two margins are 2 apart, so such a violation leaves a row on the wrong side.
     overlaps = dual.is_hard & (violation + allowance >= 2) & (stuck | (steps >= stall))
+    has_blown_up = xp.isnan(violation) | ~xp.isfinite(allowance)
     endings = {
-        Status.DIVERGED: xp.isnan(violation) | ~xp.isfinite(allowance),
+        Status.DIVERGED: overflows | (has_blown_up & ~dual.is_hard),
         Status.CONVERGED: xp.maximum(violation, 0) + allowance <= tol,
-        Status.NOT_SEPARABLE: overlaps | margin_is_lost(allowance, dual),
+        Status.NOT_SEPARABLE: overlaps | has_blown_up | margin_is_lost(allowance, dual),
         Status.STEP_LIMIT: steps >= max_steps,
         Status.STALLED: steps >= stall,
         Status.PRECISION_LIMIT: stuck,
