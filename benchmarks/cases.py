@@ -18,7 +18,7 @@ from benchmarks.sweep import sweep_basis, sweep_knn, sweep_svc, tenfold
 
 EVERYDAY_DTYPES = (np.float64, np.float32)
 # Nobody waits for 20 ms, so a peer gains nothing by being faster than that.
-EVERYDAY_TIMING: dict[str, Any] = {"warm_seconds": 0.4, "peer_floor": 0.02}
+EVERYDAY_TIMING: dict[str, Any] = {"warm_seconds": 0.3, "peer_floor": 0.02}
 
 
 def _svc(name: str, load: Load, C: float, form: Form | None = None, **parameters: Any) -> Case:

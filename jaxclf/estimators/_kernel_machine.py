@@ -171,6 +171,5 @@ def _is_table(rows: Any) -> bool:
     is_row = (isinstance(row, list | tuple | np.ndarray) for row in rows)
     if not rows or not all(is_row) or len(set(map(len, rows))) > 1:
         return False
-    return all(isinstance(value, Real) for row in rows for value in row) and (
-        np.array(rows).dtype.kind == "f"
-    )
+    are_numbers = all(isinstance(value, Real) for row in rows for value in row)
+    return are_numbers and np.array(rows).dtype.kind == "f"

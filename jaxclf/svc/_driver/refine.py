@@ -116,9 +116,8 @@ def _converge(
             np.where(is_open, allowed - steps, 0).astype(np.int32),
             np.full(count, _NOISE_FACTOR * np.finfo(dtype).eps * route.typical_error, dtype),
         )
-        state = working_set.run(
-            operator(dtype), correction, goal, route.plan(width, dtype, is_easy), go_on
-        )
+        plan = route.plan(width, dtype, is_easy)
+        state = working_set.run(operator(dtype), correction, goal, plan, go_on)
 
         # An overflow in float32 says nothing about float64, so that round is only dropped.
         kept = is_open & np.isfinite(state.gradient).all(1) if dtype == np.float32 else is_open

@@ -31,11 +31,8 @@ class Route:
         self._n_classes, self._is_low_rank = n_classes, gram.most_free_rows <= 180
         self.typical_error, self.largest_error = gram.scales.typical, gram.scales.own.max()
         self._on_cpu = devices.on_cpu()
-        self._in_numpy = (
-            self._on_cpu
-            and not gram.on_device
-            and max(lengths.sum(), n_rows(gram.X)) <= UNCOMPILED_ROWS
-        )
+        is_small = max(lengths.sum(), n_rows(gram.X)) <= UNCOMPILED_ROWS
+        self._in_numpy = is_small and self._on_cpu and not gram.on_device
         self.tries_float32 = gram.fits_float32 and not self._in_numpy
         self._workers = workers.n_workers() if gram.is_threadsafe and not self._in_numpy else 1
         self._cache_bytes = cache_bytes / min(self._workers, len(lengths))
@@ -76,36 +73,26 @@ class Route:
             most = min(most, int(min(self._cache_bytes, 2**26) / (2 * length**2)))
         return max(most, 1)
 
-    def plan(self, width: int, dtype: np.dtype, is_easy: bool = False) -> Plan:
+    def plan(self, width: int, dtype: np.dtype, is_easy: bool) -> Plan:
         if self._in_numpy:
-            return Plan(
-                (self._block if is_easy or self._is_low_rank else width,),
-                blocks.in_numpy,
-                _FINEST_AIM,
-            )
-        block = self._block
-        if dtype == np.float64 and (
-            block > _FLOAT64_BLOCK or not (self._is_low_rank or width <= block)
-        ):
-            block = _FLOAT64_BLOCK
+            block = self._block if is_easy or self._is_low_rank else width
+            return Plan((block,), blocks.in_numpy, _FINEST_AIM)
+        block = self._block_for(width, dtype)
         shortlist = SHORTLIST if width < 150_000 and self._on_cpu else 4 * SHORTLIST
         # A shortlist would only compute again what a cache of an eighth of the rows holds.
-        is_cached = (
-            self.gram.is_costly and width * (width / 8) * dtype.itemsize <= self._cache_bytes
-        )
+        is_cached = self.gram.is_costly and width**2 / 8 * dtype.itemsize <= self._cache_bytes
         shrinks = self._shrinking and width > 2 * shortlist and not is_cached
-        return Plan(
-            (shortlist, block) if shrinks else (block,), blocks.compiled(block), _FINEST_AIM
-        )
+        sizes = (shortlist, block) if shrinks else (block,)
+        return Plan(sizes, blocks.compiled(block), _FINEST_AIM)
+
+    def _block_for(self, width: int, dtype: np.dtype) -> int:
+        suffices = self._block < _FLOAT64_BLOCK and (self._is_low_rank or width <= self._block)
+        return self._block if dtype == np.float32 or suffices else _FLOAT64_BLOCK
 
     def operator(self, index: np.ndarray, dtype: np.dtype) -> Computed | Cached:
         self.gram.keep(dtype)
-        computed = Computed(self.gram, index, dtype)
-        if (
-            not self.gram.is_costly
-            or self._in_numpy
-            or index.shape[1] <= self.plan(index.shape[1], dtype).sizes[-1]
-        ):
+        computed, width = Computed(self.gram, index, dtype), index.shape[1]
+        if self._in_numpy or not self.gram.is_costly or width <= self._block_for(width, dtype):
             return computed
-        size = np.clip(self._cache_bytes // dtype.itemsize, index.size, index.size * index.shape[1])
+        size = np.clip(self._cache_bytes // dtype.itemsize, index.size, index.size * width)
         return Cached.around(computed, np.empty(int(size), dtype))

@@ -20,8 +20,8 @@ from jaxclf.svc._solver.status import TOL_MARGIN, margin_is_lost
 
 # Scores are in units of the violation. This one ranks below any row that can move.
 _LOWEST_SCORE = -1e6
-# Blocks solved within one shortlist. It bounds the wait for max_time.
-_BLOCKS_PER_SHORTLIST = 48
+# Blocks solved within one shortlist, by the bytes in a float. It bounds the wait for max_time.
+_BLOCKS_PER_SHORTLIST = {4: 48, 8: 12}
 # A block is solved to this share of the violation among the rows that it left out, which would
 # undo any finer solution. A shortlist goes further, since near the end it holds all that matters.
 _BLOCK_AIM, _SHORTLIST_AIM = 0.3, 0.05
@@ -155,7 +155,7 @@ def step(operator: Operator, dual: Dual, goal: Goal, state: State, plan: Plan) -
 
 
 def _within_shortlist(state: State, count: Any) -> Any:
-    return count < _BLOCKS_PER_SHORTLIST
+    return count < _BLOCKS_PER_SHORTLIST[state.x.itemsize]
 
 
 def _select(dual: Dual, state: State, score: Any, size: int) -> tuple[Any, Any, Any]:
