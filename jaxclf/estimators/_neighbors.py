@@ -61,16 +61,8 @@ class NeighborsVote(MultiOutputMixin, Classifier):
 
         With ``X=None`` the queries are the training rows, and none is its own neighbour.
         """
-        queries, n_queries, k = self._check_request(X, n_neighbors)
-        what = f"{k:,} neighbours for each of {n_queries:,} queries"
-        require_memory(16 * n_queries * k, what, "Lower n_neighbors, or pass fewer queries.")
-        distances = np.empty((n_queries, k if return_distance else 0))
-        indices = np.empty((n_queries, k), np.intp)
-
-        def keep(some: slice, found: Neighbors) -> None:
-            distances[some], indices[some] = found.distances[:, : distances.shape[1]], found.indices
-
-        self._searcher().map(keep, queries, k)
+        queries, _, k = self._check_request(X, n_neighbors)
+        distances, indices = self._searcher().gather(queries, k, return_distance)
         return (distances, indices) if return_distance else indices
 
     def kneighbors_graph(
@@ -234,7 +226,8 @@ class NeighborsVote(MultiOutputMixin, Classifier):
 
         # Equal votes add up to the same sums in any order.
         ordered = self.weights not in (None, "uniform") or self.tie_break == "nearest"
-        self._searcher().map(use, queries, k, ordered)
+        # A function may weigh by all the distances, as by their mean.
+        self._searcher().map(use, queries, k, ordered, at_once=callable(self.weights))
 
     def _ballots(self, column: int, codes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """`own_classes`, unless the classes are so few that each query can have them all."""

@@ -75,8 +75,8 @@ class KNeighborsClassifierCV(NeighborsVote):
         def earn(some: slice, found: Neighbors) -> np.ndarray:
             return (self._are_right(some, found) * importance[some]).sum(axis=1)
 
-        earned = np.sum(self._searcher().map(earn, None, largest), axis=0)
-        self.scores_ = earned / importance.sum()
+        earned = self._searcher().map(earn, None, largest, at_once=callable(self.weights))
+        self.scores_ = np.sum(earned, axis=0) / importance.sum()
         self.n_neighbors_ = int(self.scores_.argmax()) + 1
         self.best_score_ = float(self.scores_.max())
         return self

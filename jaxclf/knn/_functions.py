@@ -19,6 +19,7 @@ from jaxclf.knn._bound import sample_of
 from jaxclf.knn._metrics import Metric, MetricLike, resolve
 from jaxclf.knn._scan import fit_sketch
 from jaxclf.knn._search import Index, Neighbors, nearest, search_index, without
+from jaxclf.knn._tracing import swallows_errors
 
 # Roughly the votes, or the neighbours' coordinates, that are held at once.
 _TILE_VALUES = 2**19
@@ -132,6 +133,12 @@ def _as_index(X: Any, metric: Any, p: float, mask: Any) -> tuple[Index, Faults]:
     rows = X if X.dtype == jnp.bfloat16 else rows
     if chosen.name == "precomputed" and X.shape[0] != X.shape[1]:
         raise ValueError(f"Precomputed distances X must be square; got shape {X.shape}.")
+    point = jax.ShapeDtypeStruct(rows.shape[1:], _metrics.float_dtype(rows.dtype))
+    if callable(chosen.name) and swallows_errors(chosen.name, point, point):
+        raise ValueError(
+            "JAX cannot trace metric, and a `try` or `with` in it hides the error. Write it with "
+            "jax.numpy and jnp.where, or use KNeighborsClassifier, which takes any function."
+        )
     if mask is not None:  # whatever a masked row holds must not reach a check or the sketch
         mask = as_vector("mask", mask, len(rows))
         rows = jnp.where(mask[:, None], rows, rows[mask.argmax()])

@@ -179,3 +179,19 @@ def test_float32_data_among_the_subnormal_numbers():
     X = (np.random.default_rng(0).normal(size=(60, 3)) * 1e-39).astype(np.float32)
     model = KNeighborsClassifier().fit(X[:50], np.arange(50) % 2)
     oracles.assert_nearest(model.kneighbors(X[50:]), oracles.distances(X[:50], X[50:]))
+
+
+def test_a_weights_function_sees_the_distances_of_all_the_queries_at_once():
+    X = np.random.default_rng(0).normal(size=(5000, 2))
+    y = np.arange(len(X)) % 3
+
+    def weights(distances):
+        assert len(distances) == len(X)
+        return np.exp(-distances / distances.mean())
+
+    model = KNeighborsClassifier(3, weights=weights).fit(X, y)
+    distances, indices = model.kneighbors()
+    votes = (weights(distances)[..., None] * np.eye(3)[y[indices]]).sum(axis=1)
+    assert_allclose(model.predict_proba(None), votes / votes.sum(axis=1, keepdims=True))
+    tuned = KNeighborsClassifierCV(3, weights=weights).fit(X, y)
+    assert tuned.scores_[-1] == (votes.argmax(axis=1) == y).mean()

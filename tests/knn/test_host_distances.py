@@ -1,7 +1,9 @@
 """Sparse rows, precomputed distances, and metrics written in Python."""
 
 import contextlib
+import sys
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -9,6 +11,7 @@ from numpy.testing import assert_array_equal
 from scipy import sparse
 from scipy.spatial.distance import cdist
 
+from jaxclf import knn
 from jaxclf.knn._driver import routes, searcher
 from tests.knn import oracles
 from tests.knn.oracles import assert_nearest
@@ -165,6 +168,45 @@ def guarded_branch(a, b):
 def test_a_metric_whose_trace_differs_gives_its_own_values(metric):
     X, queries = draw(n_rows=200, n_features=3)
     assert_nearest(fitted(X, metric=metric).kneighbors(queries), cdist(queries, X, metric))
+
+
+def rarely_zero(a, b):
+    with contextlib.suppress(Exception):
+        if b[0] == 100:
+            return 0.0
+    return abs(a - b).sum()
+
+
+def looked_up(a, b):
+    try:
+        return {(100.0,): 0.0}[tuple(b)]
+    except (KeyError, TypeError):
+        return abs(a - b).sum()
+
+
+@pytest.mark.parametrize("helper", [rarely_zero, looked_up])
+def test_a_guarded_branch_in_a_helper_is_never_traced_away(helper):
+    X, queries, watcher = np.arange(200.0)[:, None], np.array([[3.25]]), sys.gettrace()
+    found = fitted(X, metric=lambda a, b: helper(a, b)).kneighbors(queries)
+    assert_nearest(found, cdist(queries, X, helper))
+    with pytest.raises(ValueError, match="hides the error"):
+        knn.search(X, queries, 1, metric=lambda a, b: helper(a, b))
+    assert sys.gettrace() is watcher
+
+
+def test_a_metric_may_handle_its_own_errors_and_name_those_of_jax():
+    def metric(a, b):
+        with contextlib.suppress(TypeError):
+            len(2)
+        return np.sum(abs(as_array(a) - b))
+
+    def as_array(a):
+        try:
+            return np.asarray(a)
+        except jax.errors.TracerArrayConversionError:
+            return a
+
+    assert knn.search([[0.0], [1.0], [3.0]], [[2.5]], 2, metric=metric).indices.tolist() == [[2, 1]]
 
 
 def test_a_metric_that_takes_only_jax_arrays():

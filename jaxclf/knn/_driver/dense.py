@@ -16,7 +16,7 @@ from jaxclf._core.types import Rows
 from jaxclf.knn import _bound
 from jaxclf.knn._driver.routes import HOST_VALUES, MOST_QUERIES, Job, Request, Route
 from jaxclf.knn._metrics import Metric
-from jaxclf.knn._plan import Plan, plan_for, row_tile
+from jaxclf.knn._plan import Plan, plan_for, power_of_two_within, row_tile
 from jaxclf.knn._scan import Table, fit_sketch, scan
 from jaxclf.knn._search import Index, Neighbors, search, search_index
 
@@ -30,6 +30,8 @@ _PROGRAMS_KEPT = 16
 # With fewer queries, a compiled scan is no faster than NumPy's, which is better at products.
 _FEWEST_COMPILED_QUERIES = 64
 _FEWEST_PRODUCT_QUERIES, _FEWEST_PRODUCT_VALUES = 2**10, 2**19
+# A device is sent its queries dense, however little they store.
+_MOST_QUERY_VALUES = 2**24
 # Below this, differences reach float32's subnormal numbers, which XLA reads as 0.
 _SMALLEST_FLOAT32_SCALE = 1e-20
 
@@ -161,7 +163,8 @@ def on_devices(rows: np.ndarray, metric: Metric, mesh: Any) -> Route:
     def route(request: Request) -> Job:
         k, n_queries, _ = request
         width = round_up(k, max(8, power_of_two(k) // 4))
-        batch = min(max(power_of_two(n_queries), 32), MOST_QUERIES)
+        most = min(power_of_two_within(_MOST_QUERY_VALUES / rows.shape[1]), MOST_QUERIES)
+        batch = min(max(power_of_two(n_queries), 32), most)
         program = _program(_search, (placed.shape, placed.dtype, batch), min(width, len(placed)))
 
         def find(queries: Rows) -> Neighbors:

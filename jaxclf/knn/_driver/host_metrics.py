@@ -13,6 +13,7 @@ from jaxclf._core.tiling import dense, power_of_two, round_up
 from jaxclf._core.types import Rows
 from jaxclf.knn._backend import in_tiles
 from jaxclf.knn._driver.routes import HOST_VALUES
+from jaxclf.knn._tracing import swallows_errors
 
 Distances: TypeAlias = Callable[[Rows], np.ndarray]
 
@@ -58,14 +59,14 @@ def by_host_metric(X: Rows, metric: Any, options: dict[str, Any]) -> Distances:
     )
 
 
-def _traced(X: Rows, metric: functools.partial[Any], by_calls: Distances) -> Distances:
+def _traced(X: Rows, metric: Callable[..., Any], by_calls: Distances) -> Distances:
     """Compile ``metric``, for as long as real calls confirm what its trace computes."""
     step = min(power_of_two(X.shape[0]), max(HOST_VALUES // 4 // X.shape[1], 1))
     shapes = [jax.ShapeDtypeStruct((n, X.shape[1]), np.float64) for n in (_TRACED_QUERIES, step)]
-    # A handler could swallow the error by which a trace says that it cannot follow a branch.
-    if getattr(getattr(metric.func, "__code__", None), "co_exceptiontable", None):
-        return by_calls
+    point = jax.ShapeDtypeStruct(X.shape[1:], np.float64)
     try:
+        if swallows_errors(metric, point, point):
+            return by_calls
         lowered = jax.jit(jax.vmap(jax.vmap(metric, (None, 0)), (0, None))).lower(*shapes)
         if lowered.out_info.shape != (_TRACED_QUERIES, step):
             return by_calls

@@ -8,6 +8,7 @@ import numpy as np
 from scipy import sparse
 
 from jaxclf._core import devices
+from jaxclf._core.memory import require_memory
 from jaxclf._core.sharding import mesh_for
 from jaxclf._core.threads import one_blas_thread, thread_map
 from jaxclf._core.tiling import is_thin
@@ -59,14 +60,20 @@ class Searcher:
         queries: Rows | None,
         k: int,
         ordered: bool = True,
+        at_once: bool = False,
     ) -> list[T]:
         """``use`` the neighbours of each batch of ``queries``, or of each training row but itself.
 
-        It is called from several threads. Unless ``ordered``, only the sets of indices are right.
+        It is called from several threads, unless ``at_once``, which makes one batch of them all.
+        Unless ``ordered``, only the sets of indices are right.
         """
         leave_out = queries is None
         queries = self.rows if queries is None else queries
         n_queries, (n_rows, n_features) = queries.shape[0], self.rows.shape
+        if at_once:
+            found = self.gather(None if leave_out else queries, k)
+            with devices.working_on(self._device):
+                return [use(slice(0, n_queries), found)]
 
         def answer(some: slice) -> T:
             found = find(queries[some])
@@ -85,6 +92,20 @@ class Searcher:
             batches, threads = map(slice, ends, ends[1:]), threads + spare
             with one_blas_thread(threads > 0), thread_map(answer, batches, threads) as results:
                 return list(results)
+
+    def gather(self, queries: Rows | None, k: int, with_distances: bool = True) -> Neighbors:
+        """The neighbours of all the ``queries``, or of each training row but itself."""
+        n_queries = (self.rows if queries is None else queries).shape[0]
+        what = f"{k:,} neighbours for each of {n_queries:,} queries"
+        require_memory(16 * n_queries * k, what, "Lower n_neighbors, or pass fewer queries.")
+        distances = np.empty((n_queries, k if with_distances else 0))
+        indices = np.empty((n_queries, k), np.intp)
+
+        def keep(some: slice, found: Neighbors) -> None:
+            distances[some], indices[some] = found.distances[:, : distances.shape[1]], found.indices
+
+        self.map(keep, queries, k)
+        return Neighbors(distances, indices)
 
     def _choose_route(self, X: Rows, options: dict[str, Any], is_ours: bool) -> routes.Route:
         metric, (n_rows, n_features), p = self._metric, X.shape, options.get("p", 2)
