@@ -92,7 +92,8 @@ def test_duplicates_are_searched_once(scans, kind, container):
 @pytest.mark.parametrize("collide", [False, True])
 def test_more_neighbours_than_distinct_rows(monkeypatch, collide):
     if collide:
-        monkeypatch.setattr(duplicates, "_hashes", lambda rows: np.zeros(len(rows), np.uint64))
+        hashes = "jaxclf._core.duplicates.row_hashes"
+        monkeypatch.setattr(hashes, lambda rows: np.zeros(len(rows), np.uint64))
     # Two rows tie, so that their copies interleave.
     X = np.repeat([[1.0, 0, 0], [0, 1, 0], [0, 0, 2]] * 10, 70, axis=0)
     queries = np.zeros((1, 3))
