@@ -13,6 +13,7 @@ from sklearn.feature_selection import RFE
 from sklearn.preprocessing import scale
 
 from jaxclf import SVC, kernels
+from jaxclf.svc._driver import blocks
 from jaxclf.svc._driver.host_grams import StoredGram
 from jaxclf.svc._driver.operators import Cached, Computed, RowCache
 from tests.svc.oracles import assert_converged, gram, overlapping
@@ -50,6 +51,17 @@ def test_large_problems_on_each_route(shape, cache_size, route, calls, monkeypat
     model = SVC(cache_size=cache_size).fit(X, y)
     assert ran
     assert_converged(model, gram(X, X, gamma=model._gamma), y)
+
+
+@pytest.mark.parametrize("n_features", [6, 200])
+def test_pairs_with_many_free_rows_move_to_large_blocks(n_features, monkeypatch):
+    sizes, compiled = set(), blocks.compiled
+    monkeypatch.setattr(blocks, "compiled", lambda size: sizes.add(size) or compiled(size))
+    X, y = overlapping(1560, 6, 3)
+    X = X @ np.eye(6, n_features)
+    model = SVC(C=100, gamma=0.2).fit(X, y)
+    assert sizes == {256, 1024}
+    assert_converged(model, gram(X, X, gamma=0.2), y)
 
 
 @pytest.mark.parametrize(("n_classes", "n_features", "kernel"), [(33, 2, "rbf"), (33, 9, "linear")])

@@ -125,8 +125,12 @@ class Cached(NamedTuple):
         room = min(rows.size * rows.shape[1], max(2**24, rows.size))
         return Cached.around(self.computed.restrict(rows), np.empty(room, self.computed.dtype))
 
-    def block(self, rows: np.ndarray) -> np.ndarray:
+    def block(self, rows: np.ndarray | None) -> np.ndarray:
+        if rows is None:
+            return self.computed.block(None)
         return stacked(map(RowCache.block, self.caches, rows), None)
 
-    def times(self, rows: np.ndarray, delta: np.ndarray) -> np.ndarray:
+    def times(self, rows: np.ndarray | None, delta: np.ndarray) -> np.ndarray:
+        if rows is None:
+            return self.computed.times(None, delta)
         return stacked(map(RowCache.times, self.caches, rows, delta), None)

@@ -109,6 +109,9 @@ def _converge(
 
         dtype: np.dtype = np.dtype(np.float32 if is_easy and route.tries_float32 else np.float64)
         allowed = min(*limits, easy_steps) if is_easy else min(limits)
+        taken, n_free = steps[is_open].max(), dual.is_free(solution.beta)[is_open].sum(1).max()
+        if taken < route.trial_steps(width) < allowed:
+            allowed = int(route.trial_steps(width))
         correction = dual.around(solution.beta, solution.gradient)
         correction = Dual(*(part.astype(dtype) for part in correction[:3]))
         goal = Goal(
@@ -116,7 +119,7 @@ def _converge(
             np.where(is_open, allowed - steps, 0).astype(np.int32),
             np.full(count, _NOISE_FACTOR * np.finfo(dtype).eps * route.typical_error, dtype),
         )
-        plan = route.plan(width, dtype, is_easy)
+        plan = route.plan(width, dtype, is_easy, route.is_crowded(width, taken, n_free))
         state = working_set.run(operator(dtype), correction, goal, plan, go_on)
 
         # An overflow in float32 says nothing about float64, so that round is only dropped.

@@ -13,6 +13,9 @@ from jaxclf.svc._solver.working_set import Plan
 
 # Up to this many rows in all the problems together, NumPy ends long before a compiler would.
 UNCOMPILED_ROWS = 640
+_SMALL_BLOCK, _LARGE_BLOCK = 256, 1024
+# Steps after which a problem in small blocks is looked at again. Most have long ended by then.
+_TRIAL_STEPS = 250
 # Exact steps cost the cube of a block's size, but end a fit only if it holds the free rows.
 _UNCOMPILED_BLOCK, _FLOAT64_BLOCK = 192, 512
 # Steps on two variables can solve a block almost exactly for little more.
@@ -49,7 +52,7 @@ class Route:
             return int(np.clip(power_of_two(self._lengths.max()), 8, 64))
         # Many short problems have few support vectors each, and share the cost of a step.
         is_short = typical <= (2048 if self._n_classes > 2 else 512)
-        return 256 if is_short or self._is_low_rank else 1024
+        return _SMALL_BLOCK if is_short or self._is_low_rank else _LARGE_BLOCK
 
     def batches(self) -> Iterator[np.ndarray]:
         """Problems of similar length, which are solved side by side; the longest come first."""
@@ -73,11 +76,22 @@ class Route:
             most = min(most, int(min(self._cache_bytes, 2**26) / (2 * length**2)))
         return max(most, 1)
 
-    def plan(self, width: int, dtype: np.dtype, is_easy: bool) -> Plan:
+    def trial_steps(self, width: int) -> float:
+        """When to ask whether a problem `is_crowded`."""
+        may_grow = self._on_cpu and self._block == _SMALL_BLOCK < width and not self._is_low_rank
+        return _TRIAL_STEPS if may_grow else np.inf
+
+    def is_crowded(self, width: int, steps: int, n_free: int) -> bool:
+        """Whether the free rows overfill a small block, so that each undoes the last one's work."""
+        return steps >= self.trial_steps(width) and n_free > 0.6 * _SMALL_BLOCK
+
+    def plan(self, width: int, dtype: np.dtype, is_easy: bool, is_crowded: bool) -> Plan:
         if self._in_numpy:
             block = self._block if is_easy or self._is_low_rank else width
             return Plan((block,), blocks.in_numpy, _FINEST_AIM)
         block = self._block_for(width, dtype)
+        if is_crowded and dtype == np.float32:
+            block = _LARGE_BLOCK
         shortlist = SHORTLIST if width < 150_000 and self._on_cpu else 4 * SHORTLIST
         # A shortlist would only compute again what a cache of an eighth of the rows holds.
         is_cached = self.gram.is_costly and width**2 / 8 * dtype.itemsize <= self._cache_bytes
