@@ -25,6 +25,17 @@ _blas_limits: list[Any] = []
 _blas_libraries = functools.cache(lambda: ThreadpoolController().select(user_api="blas"))
 
 
+def in_callers_scope(function: Callable[..., Result]) -> Callable[..., Result]:
+    """For another thread: it takes JAX's default device and float width from this one."""
+    device, x64 = jax.default_device.value, jax.enable_x64.value
+
+    def scoped(*arguments: Any) -> Result:
+        with usual_settings(), jax.default_device(device), jax.enable_x64(x64):
+            return function(*arguments)
+
+    return scoped
+
+
 @contextlib.contextmanager
 def thread_map(
     function: Callable[[Item], Result], items: Iterable[Item], threads: int
@@ -32,20 +43,13 @@ def thread_map(
     """The results in order, from so many threads; with 0, from the caller's own.
 
     Leaving early, as on Ctrl-C, drops the items not yet begun and does not wait for the others.
-    The threads take JAX's default device and float width from the caller.
     """
     if not threads:
         yield map(function, items)
         return
-    device, x64 = jax.default_device.value, jax.enable_x64.value
-
-    def in_callers_scope(item: Item) -> Result:
-        with usual_settings(), jax.default_device(device), jax.enable_x64(x64):
-            return function(item)
-
     pool = ThreadPoolExecutor(threads)
     try:
-        yield pool.map(in_callers_scope, items)
+        yield pool.map(in_callers_scope(function), items)
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
 

@@ -1,6 +1,5 @@
 """Share many short pieces of NumPy work among the cores, with threads that outlast one call."""
 
-import contextvars
 import functools
 import os
 import threading
@@ -9,9 +8,8 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
-import jax
-
 from jaxclf._core.devices import cores
+from jaxclf._core.threads import in_callers_scope
 
 Item = TypeVar("Item")
 
@@ -30,7 +28,6 @@ def share(work: Callable[[Item], object], items: Iterable[Item]) -> None:
     further item is begun.
     """
     waiting = deque(items)
-    device, x64 = jax.default_device.value, jax.enable_x64.value
 
     def drain() -> None:
         try:
@@ -43,15 +40,11 @@ def share(work: Callable[[Item], object], items: Iterable[Item]) -> None:
         finally:
             waiting.clear()
 
-    def drain_in_callers_scope() -> None:
-        with jax.default_device(device), jax.enable_x64(x64):
-            drain()
-
     pool, idle = _pool(os.getpid())
     helpers: list[Future] = []
     # A task that waited in the pool's queue would keep this call's arrays alive.
     while len(helpers) < len(waiting) - 1 and idle.acquire(blocking=False):
-        helpers.append(pool.submit(contextvars.copy_context().run, drain_in_callers_scope))
+        helpers.append(pool.submit(in_callers_scope(drain)))
         helpers[-1].add_done_callback(lambda _: idle.release())
     drain()
     for helper in helpers:
